@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.22)
+
+# The C header is the version's one home.
+file(STRINGS include/tilewire.h version_lines REGEX "^#define TW_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts "." version)
+project(tilewire VERSION ${version} LANGUAGES C CXX
+        DESCRIPTION "Dispatch and combine for mixture-of-experts models")
+
+option(TILEWIRE_CLI "Build the tilewire program" ON)
+option(TILEWIRE_PYTHON "Build the Python extension" OFF)
+option(TILEWIRE_TESTS "Build the tests" OFF)
+option(TILEWIRE_BENCH "Build the comparison with MPI" OFF)
+option(TILEWIRE_WERROR "Treat warnings as errors" OFF)
+set(TILEWIRE_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+
+include(GNUInstallDirs)
+include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(src)
+if(TILEWIRE_CLI)
+  add_subdirectory(cli)
+endif()
+if(TILEWIRE_BENCH)
+  add_subdirectory(bench)
+endif()
+if(TILEWIRE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(TILEWIRE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)

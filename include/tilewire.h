@@ -1,0 +1,270 @@
+/* tilewire: dispatch and combine for mixture-of-experts models. The C interface.
+ *
+ * Errors    A call that fails returns its status, and tw_last_error() says why.
+ * Handles   Handles are checked: one that is zero, released or of another kind is an error, never a
+ *           crash. Releasing is local, works from any thread and in any order, and does nothing for
+ *           a zero handle. In a forked child, inherited handles can only be released.
+ * Ranks     Every rank of a communicator makes the same *collective* calls in the same order, from
+ *           one thread at a time. If the ranks disagree, or one has a bad argument, the call fails
+ *           on all of them and the communicator stays usable. Other calls are local and
+ *           thread-safe.
+ * Inputs    When a call returns, its inputs may be changed or freed.
+ * Structs   A struct that starts with `struct_size` can grow: zero it, then set that to its sizeof.
+ */
+#ifndef TILEWIRE_H_
+#define TILEWIRE_H_
+
+#include "tilewire/types.h"
+
+#define TW_VERSION_MAJOR 0
+#define TW_VERSION_MINOR 1
+#define TW_VERSION_PATCH 0
+
+#define TW_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* clang-format off */
+typedef struct tw_comm { uint64_t id; } tw_comm;     /* A group of ranks. */
+typedef struct tw_buffer { uint64_t id; } tw_buffer; /* Keeps a block of shared memory alive. */
+typedef struct tw_window { uint64_t id; } tw_window; /* Symmetric memory and its signals. */
+typedef struct tw_ep { uint64_t id; } tw_ep;         /* The shape and placement of an MoE layer. */
+typedef struct tw_plan { uint64_t id; } tw_plan;     /* Where one dispatch sent its tokens. */
+/* clang-format on */
+
+/* ---- Errors and facts ------------------------------------------------------------------------ */
+
+/* The message of this thread's last failed call. Valid until its next failed call. */
+TW_API const char* tw_last_error(void);
+
+/* The first rank lost, if this thread's last failed call gave TW_PEER_LOST; otherwise -1. */
+TW_API int tw_last_error_rank(void);
+
+/* The loaded library's version, as "0.1.0". */
+TW_API const char* tw_version(void);
+
+/* "float16", "int32" and so on; "unknown" for a value that is no tw_dtype. */
+TW_API const char* tw_dtype_name(tw_dtype dtype);
+
+/* All strings are static. */
+typedef struct tw_machine_info {
+  size_t struct_size;
+  const char* simd;      /* The instruction set that row operations use, such as "avx512". */
+  const char* launcher;  /* The launcher whose variables are set, or "none". */
+  int cores;             /* Cores in this thread's affinity mask. */
+  double core_quota;     /* The cgroup's limit in cores; 0 if there is none. */
+  uint64_t memory_bytes; /* Physical memory, or the cgroup's limit if that is lower. */
+  uint64_t cache_bytes;  /* The last-level cache. */
+  int protocol;          /* Ranks join each other only if this is equal. */
+} tw_machine_info;
+
+TW_API tw_status tw_describe_machine(tw_machine_info* info);
+
+/* One TILEWIRE_* environment variable. All strings are static. */
+typedef struct tw_setting {
+  const char* name;
+  const char* fallback; /* What holds when it is unset, in words. */
+  const char* help;
+  int secret; /* Nonzero: never show its value. */
+} tw_setting;
+
+/* The setting at `index`, or NULL past the last. */
+TW_API const tw_setting* tw_setting_at(size_t index);
+
+/* ---- Communicators --------------------------------------------------------------------------- */
+
+/* Names one communicator before it exists. One rank creates it and passes the bytes round. */
+typedef struct tw_unique_id {
+  unsigned char bytes[128];
+} tw_unique_id;
+
+TW_API tw_status tw_unique_id_create(tw_unique_id* id);
+
+/* Fills `received` with `bytes` from each rank, in rank order. Returns 0 on success. */
+typedef int (*tw_all_gather_fn)(void* context, const void* sent, void* received, size_t bytes);
+
+typedef struct tw_init_options {
+  size_t struct_size;
+
+  /* The longest that any one wait may last. 0: TILEWIRE_TIMEOUT, or else 60 s. */
+  int64_t timeout_ms;
+
+  /* With `id` or `all_gather` (not both), `rank` and `size` place this rank. With neither, they
+   * stay 0 and the launcher's environment decides; without a launcher the world is this rank. */
+  int rank;
+  int size;
+  const tw_unique_id* id;
+  tw_all_gather_fn all_gather; /* Called once, inside tw_init, which cannot time it out. */
+  void* all_gather_context;
+
+  /* Optional. A thread that sleeps in a call asks this after each signal and every 50 ms; nonzero
+   * ends the call with TW_INTERRUPTED. Communicators made by tw_split inherit it. */
+  int (*interrupted)(void* context);
+  void* interrupted_context;
+} tw_init_options;
+
+/* Collective: joins the other ranks. `options` may be NULL. Ranks may be threads of one process. */
+TW_API tw_status tw_init(const tw_init_options* options, tw_comm* comm);
+
+/* Leaves, without waiting for anyone. Buffers stay valid until they are freed. A call that another
+ * thread has in progress ends with TW_ABORTED. */
+TW_API tw_status tw_close(tw_comm comm);
+
+typedef struct tw_comm_info {
+  size_t struct_size;
+  int rank;
+  int size;
+  int threads;        /* Threads that share a large batch on this rank, the caller's included. */
+  int oversubscribed; /* Nonzero if ranks outnumber their cores; waits then never spin. */
+  int64_t timeout_ms;
+  uint64_t used_bytes;   /* Shared memory in live buffers, windows, plans and staging. */
+  uint64_t cached_bytes; /* Shared memory that is free and kept for reuse. */
+  uint64_t grow_count;   /* How often this rank has asked the system for more. */
+} tw_comm_info;
+
+TW_API tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info);
+
+/* Collective: returns once every rank has called it. All earlier puts are then visible. */
+TW_API tw_status tw_barrier(tw_comm comm);
+
+/* Collective: ranks of one `color` form a new, independent communicator, ordered by `key` and then
+ * by their rank here. A negative color joins none and gives a zero handle. */
+TW_API tw_status tw_split(tw_comm comm, int color, int key, tw_comm* part);
+
+/* Breaks the communicator: calls in progress and later ones fail on every rank. */
+TW_API tw_status tw_abort(tw_comm comm);
+
+/* Fails as the next call would if the communicator is broken or a peer has died. Does not wait. */
+TW_API tw_status tw_check(tw_comm comm);
+
+/* Collective, for bindings: stands in for a collective `call` whose arguments the binding refused,
+ * so that it fails on every rank with `status` (TW_INVALID_ARGUMENT or TW_OUT_OF_MEMORY) and
+ * `reason`. Never returns TW_OK. */
+TW_API tw_status tw_reject(tw_comm comm, const char* call, tw_status status, const char* reason);
+
+/* ---- Shared memory --------------------------------------------------------------------------- */
+
+/* Allocates memory that the peers on this host read directly: 64-byte aligned, not zeroed, and
+ * already backed by pages. `*data` is never NULL, and is valid until tw_free, even past tw_close. */
+TW_API tw_status tw_alloc(tw_comm comm, size_t bytes, tw_buffer* buffer, void** data);
+
+TW_API tw_status tw_free(tw_buffer buffer);
+
+/* Gives the cache of free blocks back to the system. */
+TW_API tw_status tw_trim(tw_comm comm);
+
+/* ---- Windows --------------------------------------------------------------------------------- */
+
+/* Collective: `bytes` of zeroed memory on every rank, and `signals` counters (1 to 1,024) from each
+ * rank to each rank, starting at 0. */
+TW_API tw_status tw_window_create(tw_comm comm, size_t bytes, int signals, tw_window* window);
+
+/* Peers may go on using this rank's part: it is recycled once they have all destroyed theirs. */
+TW_API tw_status tw_window_destroy(tw_window window);
+
+/* This rank's part. `*data` is valid while the window exists or, if `buffer` is not NULL, until
+ * that is freed too. */
+TW_API tw_status tw_window_data(tw_window window, tw_buffer* buffer, void** data);
+
+/* Copies `bytes` into `peer`'s part. The peer may read them after a later signal or barrier. */
+TW_API tw_status tw_put(tw_window window, int peer, size_t offset, const void* source, size_t bytes);
+
+/* Copies `bytes` out of `peer`'s part. */
+TW_API tw_status tw_get(tw_window window, int peer, size_t offset, void* target, size_t bytes);
+
+/* Adds 1 to counter `signal` from this rank to `peer`. A peer that sees the new count also sees
+ * this thread's earlier puts. */
+TW_API tw_status tw_signal(tw_window window, int peer, int signal);
+
+/* tw_put, then tw_signal. */
+TW_API tw_status tw_put_signal(tw_window window, int peer, size_t offset, const void* source,
+                               size_t bytes, int signal);
+
+/* As tw_wait's `peer`: the sum of the counters from all ranks. */
+#define TW_ANY_PEER (-1)
+
+/* Waits until counter `signal` from `peer` is at least `count`, and stores what it saw in `*seen`,
+ * which may be NULL. A `timeout_ms` of 0 means the communicator's. A timeout here breaks nothing. */
+TW_API tw_status tw_wait(tw_window window, int peer, int signal, uint64_t count, int64_t timeout_ms,
+                         uint64_t* seen);
+
+/* ---- Expert parallelism ---------------------------------------------------------------------- */
+
+typedef struct tw_ep_options {
+  size_t struct_size;
+  int64_t num_experts; /* E: 1 to 2^20 */
+  int64_t hidden;      /* H: 1 to 2^28 */
+  int64_t top_k;       /* K: 1 to 4,096 */
+  tw_dtype dtype;      /* float16, bfloat16 or float32 */
+  tw_wire wire;
+  int invariant;      /* Nonzero: the bits depend on neither ranks, placement nor kind of buffer. */
+  int64_t max_tokens; /* Reserves memory for evenly routed batches this large. Not a cap. */
+  /* The rank of each expert. NULL: contiguous blocks, the first E mod size ranks with one more. */
+  const int32_t* placement;
+} tw_ep_options;
+
+/* Local. Everything but `max_tokens` must agree among the ranks, which each call checks. */
+TW_API tw_status tw_ep_create(tw_comm comm, const tw_ep_options* options, tw_ep* ep);
+
+TW_API tw_status tw_ep_destroy(tw_ep ep);
+
+/* This rank's experts in ascending order. `*experts` is valid until tw_ep_destroy. */
+TW_API tw_status tw_ep_local_experts(tw_ep ep, const int32_t** experts, int64_t* count);
+
+/* A contiguous row-major matrix. */
+static inline tw_matrix tw_matrix_of(const void* data, tw_dtype dtype, int64_t rows, int64_t cols) {
+  const int64_t element = (int64_t)tw_dtype_size(dtype);
+  const tw_matrix matrix = {(void*)data, dtype, rows, cols, cols * element, element};
+  return matrix;
+}
+
+/* What a dispatch brought to this rank. Release `buffer` and `plan`, each when it is done with. */
+typedef struct tw_dispatched {
+  /* [N, H], contiguous: by local expert, then source rank, token and slot. May be overwritten. */
+  tw_matrix rows;
+  tw_buffer buffer;      /* Owns `rows`. */
+  const int64_t* counts; /* The rows of each local expert. */
+  tw_plan plan;          /* Owns `counts`. Leads tw_combine back to the tokens. */
+} tw_dispatched;
+
+/* Collective: sends row t of `x` [T, H] to each expert in row t of `expert_ids` [T, K] (int32 or
+ * int64; -1 is an unused slot). `weights` [T, K], of any float type or NULL, are kept for combine.
+ * T may be 0 and may differ by rank; T * K * size must be below 2^32. */
+TW_API tw_status tw_dispatch(tw_comm comm, tw_ep ep, const tw_matrix* x,
+                             const tw_matrix* expert_ids, const tw_matrix* weights,
+                             tw_dispatched* dispatched);
+
+/* Collective: out[t] = sum over k of weights[t, k] * y[row of (t, k)], accumulated in FP32.
+ * `y` [N, H] is fastest in this communicator's shared memory: tw_alloc, or the dispatched rows.
+ * `weights` NULL means those given to dispatch, or ones if it had none. `out` [T, H] must not
+ * overlap `y`. A plan may be combined any number of times. */
+TW_API tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
+                            const tw_matrix* weights, const tw_matrix* out);
+
+TW_API tw_status tw_plan_destroy(tw_plan plan);
+
+/* ---- Row operations --------------------------------------------------------------------------
+ * The vector code under dispatch and combine, for kernels and baselines of your own. Arguments are
+ * not checked, and targets must not overlap sources. `batch_bytes` is how much the whole batch of
+ * calls reads and writes: if that outgrows the cache, stores bypass it, and other threads see them
+ * only after tw_rows_drain. */
+
+/* Copies one row to each of `count` targets. */
+TW_API void tw_rows_copy(void* const* targets, size_t count, const void* source, size_t bytes,
+                         size_t batch_bytes);
+
+/* target[i] = sum of weight * row[i] over `terms`, in order, by FP32 fused multiply-add, rounded
+ * once to `dtype` (nearest, ties to even). No terms give zeros, and one of weight 1 converts.
+ * Returns nonzero if a 16-bit `dtype` got an element that is not finite. */
+TW_API int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count,
+                       size_t elements, size_t batch_bytes);
+
+TW_API void tw_rows_drain(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TILEWIRE_H_ */

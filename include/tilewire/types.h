@@ -1,0 +1,81 @@
+/* Plain types shared by the C interface and the kernels. Programs include <tilewire.h>. */
+#ifndef TILEWIRE_TYPES_H_
+#define TILEWIRE_TYPES_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Lets C++ hold, and so reject, any integer that a C caller passes for an enumeration. */
+#ifdef __cplusplus
+#define TW_ENUM(name) enum name : int32_t
+#else
+#define TW_ENUM(name) enum name
+#endif
+
+/* "Breaks": the communicator can then only be closed. Results already returned stay valid. */
+/* clang-format off */
+typedef TW_ENUM(tw_status) {
+  TW_OK = 0,
+  TW_INVALID_ARGUMENT = 1, /* In a collective call: on this rank or on any other. */
+  TW_MISMATCH = 2,         /* The ranks made different collective calls. */
+  TW_TIMEOUT = 3,          /* Breaks, except in tw_wait. */
+  TW_PEER_LOST = 4,        /* Breaks. A rank died, or left before it had done its part. */
+  TW_ABORTED = 5,          /* Breaks. A rank called tw_abort, or a peer was interrupted. */
+  TW_INTERRUPTED = 6,      /* Breaks. This rank's `interrupted` callback ended a wait. */
+  TW_OUT_OF_MEMORY = 7,    /* In a collective call: on this rank or on any other. */
+  TW_UNSUPPORTED = 8,      /* Valid, but not something that this build can do. */
+  TW_SYSTEM_ERROR = 9      /* The operating system refused something. */
+} tw_status;
+
+typedef TW_ENUM(tw_dtype) {
+  TW_FLOAT16 = 1, TW_BFLOAT16 = 2, TW_FLOAT32 = 3, TW_FLOAT64 = 4, TW_INT32 = 5, TW_INT64 = 6,
+} tw_dtype;
+
+/* What combine may do to rows that cross a network link. Within a host they always stay native. */
+typedef TW_ENUM(tw_wire) { TW_WIRE_NATIVE = 0, TW_WIRE_INT8 = 1, TW_WIRE_FP8 = 2 } tw_wire;
+/* clang-format on */
+
+/* A view of the caller's memory: element (r, c) is at data + r * row_stride + c * col_stride.
+ * Strides are in bytes and may be negative, or zero in an input. No alignment is needed. */
+typedef struct tw_matrix {
+  void* data;
+  tw_dtype dtype;
+  int64_t rows;
+  int64_t cols;
+  int64_t row_stride;
+  int64_t col_stride;
+} tw_matrix;
+
+/* One addend of a weighted sum of rows. */
+typedef struct tw_term {
+  const void* row;
+  float weight;
+  tw_dtype dtype; /* float16, bfloat16 or float32 */
+} tw_term;
+
+#ifdef __cplusplus
+#define TW_INLINE constexpr
+#else
+#define TW_INLINE static inline
+#endif
+
+/* Bytes in one element; 0 for a value that is no tw_dtype. */
+#if defined(__CUDACC__)
+__host__ __device__
+#endif
+TW_INLINE size_t tw_dtype_size(tw_dtype dtype) {
+  switch (dtype) {
+    case TW_FLOAT16:
+    case TW_BFLOAT16:
+      return 2;
+    case TW_FLOAT32:
+    case TW_INT32:
+      return 4;
+    case TW_FLOAT64:
+    case TW_INT64:
+      return 8;
+  }
+  return 0;
+}
+
+#endif /* TILEWIRE_TYPES_H_ */
