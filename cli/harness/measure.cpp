@@ -1,0 +1,237 @@
+#include "harness/measure.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <numeric>
+
+#include "harness/failure.hpp"
+#include "harness/gather.hpp"
+#include "harness/machine.hpp"
+#include "harness/pages.hpp"
+#include "harness/progress.hpp"
+#include "harness/stopwatch.hpp"
+#include "harness/workload.hpp"
+
+namespace tilewire::harness {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+
+struct Round {
+  Interval dispatch;
+  Interval combine;
+};
+
+// What one contender touches in a round, on all ranks: x, rows, answers and out.
+double round_bytes(const Shape& shape, int ranks) {
+  return 2.0 * ranks * static_cast<double>(shape.tokens + shape.slots()) *
+         static_cast<double>(shape.row_bytes());
+}
+
+// Small shapes are noisy and cheap, so they get more.
+int64_t default_rounds(const Shape& shape, int ranks) {
+  const double slots = static_cast<double>(shape.slots()) * ranks;
+  const double affordable = std::min(4e9 / round_bytes(shape, ranks), 2e6 / slots);
+  return static_cast<int64_t>(std::clamp(affordable, 100.0, 2000.0));
+}
+
+void refuse_if_too_large(const Shape& shape, int ranks, size_t contenders) {
+  // Every rank also keeps the routing of all ranks.
+  const double routes = 8.0 * ranks * ranks * static_cast<double>(shape.slots());
+  const double needed = (round_bytes(shape, ranks) + routes) * static_cast<double>(contenders);
+  const auto available = static_cast<double>(machine().memory_bytes);
+  if (needed > available) {
+    fail("this shape needs {:.1f} GiB, but the machine has {:.1f}; lower --tokens or --hidden",
+         needed / 0x1p30, available / 0x1p30);
+  }
+}
+
+// Pushes everything else out of the caches.
+class CacheFlusher {
+ public:
+  explicit CacheFlusher(size_t bytes) : bytes_(bytes), pages_(bytes) {}
+
+  void flush() const {
+    const volatile std::byte* data = pages_.data();
+    for (size_t i = 0; i < bytes_; i += kCacheLine) static_cast<void>(std::byte{data[i]});
+  }
+
+ private:
+  size_t bytes_;
+  Pages pages_;
+};
+
+// A contender with its own inputs, outputs and record.
+class Lane {
+ public:
+  Lane(const Comm& world, const Problem& problem, const Entrant& entrant, uint64_t seed,
+       int64_t batches)
+      : world_(world),
+        name_(entrant.name),
+        shape_(problem.shape),
+        workload_(shape_, *problem.routing, seed, world.rank(), world.size(), entrant.alone),
+        x_(shape_.tokens * shape_.row_bytes()),
+        out_(shape_.tokens * shape_.row_bytes()) {
+    for (int64_t batch = 0; batch < batches; ++batch) {
+      workload_.select(batch);
+      max_rows_ = std::max(max_rows_, workload_.rows());
+      max_visitors_ = std::max(max_visitors_, workload_.visitors());
+    }
+    contender_ = entrant.make({world, shape_, max_rows_});
+  }
+
+  Round play(int64_t batch, Stopwatch& stopwatch, const CacheFlusher& flusher) {
+    flusher.flush();
+    workload_.select(batch);
+    workload_.write_tokens(x_.data());
+    const Routes& routes = workload_.routes();
+    const Inputs inputs{x_.data(), routes.ids.data(), routes.weights.data()};
+    contender_->prepare(inputs);
+    Round round{};
+    round.dispatch = stopwatch.time([&] { delivery_ = contender_->dispatch(inputs); });
+    flusher.flush();
+    checked([&] { workload_.run_experts(delivery_, contender_->answers()); });
+    round.combine = stopwatch.time([&] { contender_->combine(out_.data()); });
+    return round;
+  }
+
+  void verify(bool everything) const {
+    checked([&] { workload_.verify(delivery_, out_.data(), everything); });
+  }
+
+  void start_recording() { memory_at_start_ = contender_->memory(); }
+  void record(const Round& round) { rounds_.push_back(round); }
+
+  // Collective.
+  [[nodiscard]] Score score(bool oversubscribed) const {
+    const auto ranks = gather(world_, rounds_);
+    const std::vector<double> dispatch = slowest_us(ranks, &Round::dispatch, oversubscribed);
+    const std::vector<double> combine = slowest_us(ranks, &Round::combine, oversubscribed);
+    std::vector<double> total(dispatch.size());
+    std::ranges::transform(dispatch, combine, total.begin(), std::plus{});
+    return {name_, summarise(dispatch), summarise(combine), summarise(total), memory_report()};
+  }
+
+ private:
+  template <class Check>
+  void checked(const Check& check) const {
+    together(world_, fmt::format("wrong result from '{}'", name_).c_str(), check);
+  }
+
+  // Ranks that share a core start their clocks only once they get it. So there, every rank's time
+  // runs from the first rank's start.
+  static std::vector<double> slowest_us(const std::vector<std::vector<Round>>& ranks,
+                                        Interval Round::* call, bool oversubscribed) {
+    std::vector<double> times;
+    for (size_t round = 0; round < ranks.front().size(); ++round) {
+      int64_t first_start = std::numeric_limits<int64_t>::max();
+      for (const auto& rank : ranks)
+        first_start = std::min(first_start, (rank[round].*call).start_ns);
+      int64_t slowest = 0;
+      for (const auto& rank : ranks) {
+        const Interval& own = rank[round].*call;
+        slowest = std::max(slowest, own.end_ns - (oversubscribed ? first_start : own.start_ns));
+      }
+      times.push_back(static_cast<double>(slowest) / 1e3);
+    }
+    return times;
+  }
+
+  static Timing summarise(std::vector<double> times) {
+    std::ranges::sort(times);
+    const auto percentile = [&](size_t p) { return times[((times.size() * p) - 1) / 100]; };
+    return {percentile(50), percentile(99)};
+  }
+
+  [[nodiscard]] std::optional<MemoryReport> memory_report() const {
+    const std::optional<MemoryUse> use = contender_->memory();
+    if (!use || !memory_at_start_) return {};
+    const MemoryReport own{
+        .allocations = use->grow_count - memory_at_start_->grow_count,
+        .extra_bytes = use->bytes - std::min<uint64_t>(use->bytes, max_rows_ * shape_.row_bytes()),
+        .allowed_bytes = (shape_.tokens + max_visitors_) * shape_.row_bytes()};
+    const std::vector<MemoryReport> all = gather_one(world_, own);
+    MemoryReport worst = std::ranges::max(all, {}, [](const MemoryReport& report) {
+      return static_cast<double>(report.extra_bytes) / static_cast<double>(report.allowed_bytes);
+    });
+    worst.allocations = 0;
+    for (const MemoryReport& report : all) worst.allocations += report.allocations;
+    return worst;
+  }
+
+  const Comm& world_;
+  std::string name_;
+  Shape shape_;
+  Workload workload_;
+  Pages x_;
+  Pages out_;
+  size_t max_rows_ = 0;
+  size_t max_visitors_ = 0;
+  std::unique_ptr<Contender> contender_;
+  Delivery delivery_{};
+  std::optional<MemoryUse> memory_at_start_;
+  std::vector<Round> rounds_;
+};
+
+}  // namespace
+
+Measurement measure(const Comm& world, const Problem& problem, std::span<const Entrant> entrants,
+                    const Method& method) {
+  const tw_comm_info info = world.info();
+  const Shape& shape = problem.shape;
+  refuse_if_too_large(shape, info.size, entrants.size());
+  const int64_t rounds = method.rounds.value_or(default_rounds(shape, info.size));
+  const int64_t batches = method.warmup + rounds;
+  Progress progress(info.rank == 0
+                        ? fmt::format("{}, {} x {}, top-{} of {}", problem.name, shape.tokens,
+                                      shape.hidden, shape.top_k, shape.num_experts)
+                        : "",
+                    batches);
+  progress.show(0);
+
+  std::vector<Lane> lanes;
+  lanes.reserve(entrants.size());
+  for (const Entrant& entrant : entrants) {
+    lanes.emplace_back(world, problem, entrant, method.seed, batches);
+  }
+  Stopwatch stopwatch(world);
+  const size_t cache_bytes = machine().cache_bytes;
+  const CacheFlusher flusher(method.cold ? 2 * cache_bytes : 0);
+  // An untimed round first gives a contender the caches as it would leave them itself, whoever ran
+  // before it. That is pointless where nothing survives a round.
+  const bool lead_in = lanes.size() > 1 && !method.cold &&
+                       round_bytes(shape, info.size) < 8.0 * static_cast<double>(cache_bytes);
+
+  const int64_t count = std::ssize(lanes);
+  for (int64_t round = 0; round < batches; ++round) {
+    progress.show(round);
+    const int64_t measured = round - method.warmup;
+    for (int64_t turn = 0; turn < count; ++turn) {
+      const int64_t index = (round + turn) % count;
+      Lane& lane = lanes[index];
+      // All get the same batches, at different times, so none trains the branch predictor for the
+      // next.
+      const int64_t batch =
+          measured < 0 ? round : method.warmup + ((measured + (index * rounds / count)) % rounds);
+      if (measured == 0) lane.start_recording();
+      if (lead_in && batch > 0) lane.play(batch - 1, stopwatch, flusher);
+      const Round times = lane.play(batch, stopwatch, flusher);
+      lane.verify(/*everything=*/round == batches - 1);
+      if (measured >= 0) lane.record(times);
+    }
+  }
+
+  Measurement result{.routing = problem.name,
+                     .shape = shape,
+                     .ranks = info.size,
+                     .oversubscribed = info.oversubscribed != 0,
+                     .cold = method.cold,
+                     .warmup = method.warmup,
+                     .rounds = rounds,
+                     .scores = {}};
+  for (const Lane& lane : lanes) result.scores.push_back(lane.score(result.oversubscribed));
+  return result;
+}
+
+}  // namespace tilewire::harness
