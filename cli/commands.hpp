@@ -1,0 +1,19 @@
+// The commands other than `run`. Each prints its result, and throws if it fails.
+#pragma once
+
+#include <cstdint>
+
+#include "harness/request.hpp"
+
+namespace tilewire::cli {
+
+void info(bool json);
+
+// As one rank of a job.
+void demo();
+void bench_ep(const harness::Request& request);
+
+// Prints `count` tokens' routing, drawn in batches of `request.tokens`.
+void bench_routes(const harness::Request& request, int64_t count);
+
+}  // namespace tilewire::cli

@@ -1,0 +1,107 @@
+#include <fmt/core.h>
+
+#include <array>
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "commands.hpp"
+#include "harness/json.hpp"
+#include "harness/machine.hpp"
+#include "harness/table.hpp"
+#include "topology.hpp"
+
+namespace tilewire::cli {
+namespace {
+
+using harness::counted;
+using harness::Json;
+
+struct Backend {
+  const char* name;
+  const char* kind;
+  bool run_on_hardware;
+  const char* what;
+};
+
+constexpr std::array<Backend, 2> kBackends = {{
+    {"cpu", "device", true, "vector code on the host's cores"},
+    {"shm", "transport", true, "shared memory between the ranks of one host"},
+}};
+
+struct Setting {
+  const tw_setting* declared;
+  std::optional<std::string> value;
+};
+
+std::vector<Setting> settings() {
+  std::vector<Setting> all;
+  while (const tw_setting* declared = tw_setting_at(all.size())) {
+    Setting& setting = all.emplace_back(Setting{declared, {}});
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing changes the environment here
+    if (const char* value = std::getenv(declared->name)) {
+      setting.value = declared->secret ? "(hidden)" : value;
+    }
+  }
+  return all;
+}
+
+void print_as_json(const tw_machine_info& machine, const Topology& topology) {
+  Json json = {{"version", tw_version()},
+               {"protocol", machine.protocol},
+               {"launcher", machine.launcher},
+               {"machine",
+                {{"processor", topology.processor()},
+                 {"simd", machine.simd},
+                 {"packages", topology.count(HWLOC_OBJ_PACKAGE)},
+                 {"numa_nodes", topology.count(HWLOC_OBJ_NUMANODE)},
+                 {"cores", topology.count(HWLOC_OBJ_CORE)},
+                 {"hardware_threads", machine.cores},
+                 {"core_quota", machine.core_quota > 0 ? Json(machine.core_quota) : Json()},
+                 {"cache_bytes", machine.cache_bytes},
+                 {"memory_bytes", machine.memory_bytes}}}};
+  for (const Backend& backend : kBackends) {
+    json["backends"][backend.name] = {{"kind", backend.kind},
+                                      {"run_on_hardware", backend.run_on_hardware}};
+  }
+  for (const auto& [declared, value] : settings()) {
+    json["settings"][declared->name] = {{"value", value ? Json(*value) : Json()},
+                                        {"default", declared->fallback},
+                                        {"help", declared->help}};
+  }
+  harness::print_json(json);
+}
+
+void print_as_text(const tw_machine_info& machine, const Topology& topology) {
+  fmt::print("tilewire {} (protocol {})\n\n", tw_version(), machine.protocol);
+  harness::Table facts({"Machine", "Available to this process"}, 2);
+  facts.add({"processor", topology.processor()});
+  facts.add({"vector code", machine.simd});
+  facts.add({"cores", fmt::format("{} ({}, {}, {})", topology.count(HWLOC_OBJ_CORE),
+                                  counted(machine.cores, "hardware thread"),
+                                  counted(topology.count(HWLOC_OBJ_PACKAGE), "package"),
+                                  counted(topology.count(HWLOC_OBJ_NUMANODE), "NUMA node"))});
+  facts.add({"core quota", machine.core_quota > 0 ? harness::figure(machine.core_quota) : "none"});
+  facts.add({"last-level cache", harness::byte_size(machine.cache_bytes)});
+  facts.add({"memory", harness::byte_size(machine.memory_bytes)});
+  facts.add({"launcher", machine.launcher});
+
+  harness::Table backends({"Back end", "Kind", "Run on real hardware", "What"}, 4);
+  for (const Backend& backend : kBackends) {
+    backends.add(
+        {backend.name, backend.kind, backend.run_on_hardware ? "yes" : "no", backend.what});
+  }
+  fmt::print("{}\n{}\nSettings\n", facts.plain(), backends.plain());
+  for (const auto& [declared, value] : settings()) {
+    fmt::print("  {}{}\n      {}\n", declared->name,
+               value ? "=" + *value : fmt::format(" (unset: {})", declared->fallback),
+               declared->help);
+  }
+}
+
+}  // namespace
+
+void info(bool json) { (json ? print_as_json : print_as_text)(harness::machine(), Topology()); }
+
+}  // namespace tilewire::cli
