@@ -1,0 +1,13 @@
+if(NOT TARGET tilewire_harness)
+  message(FATAL_ERROR "TILEWIRE_BENCH needs TILEWIRE_CLI, which holds the measuring harness.")
+endif()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(NOT MPI_CXX_FOUND)
+  message(FATAL_ERROR "The comparison needs MPI. On Debian or Ubuntu:\n"
+                      "  sudo apt-get install libopenmpi-dev openmpi-bin\n")
+endif()
+
+add_executable(tilewire_bench_mpi main.cpp mpi_contender.cpp report.cpp)
+target_link_libraries(tilewire_bench_mpi PRIVATE tilewire_harness CLI11::CLI11 MPI::MPI_CXX)

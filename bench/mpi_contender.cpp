@@ -1,0 +1,363 @@
+#include "mpi_contender.hpp"
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "harness/pages.hpp"
+
+namespace tilewire::bench {
+namespace {
+
+using harness::Pages;
+
+enum Tag : uint8_t { kSlots, kRows, kSums };
+
+// One use of one of the receiving rank's experts.
+struct Slot {
+  uint32_t token;
+  uint32_t expert;  // Counted from that rank's first.
+  float weight;
+};
+
+// A rank's slots for one other rank, in token order, and a place in them.
+struct SlotList {
+  std::vector<Slot> slots;  // Room for a whole batch.
+  size_t size = 0;
+  size_t next = 0;
+
+  [[nodiscard]] bool has_token_before(size_t end) const {
+    return next < size && slots[next].token < end;
+  }
+  [[nodiscard]] size_t next_token() const { return slots[next].token; }
+  // Passes the slots of `token`, and gives each one's index to `visit`.
+  template <class Visit>
+  size_t take(size_t token, const Visit& visit) {
+    const size_t first = next;
+    for (; next < size && slots[next].token == token; ++next) visit(next);
+    return next - first;
+  }
+  bool skip(size_t token) {
+    return take(token, [](size_t) {}) > 0;
+  }
+  [[nodiscard]] size_t count_tokens() const {
+    size_t count = 0;
+    for (size_t i = 0; i < size; ++i)
+      count += i == 0 || slots[i].token != slots[i - 1].token ? 1 : 0;
+    return count;
+  }
+};
+
+struct Peer {
+  SlotList sent;
+  SlotList received;
+  std::vector<size_t> offsets;  // Of each received slot's row.
+  bool sends_all = false;       // This rank sends its whole batch, unpacked.
+  bool receives_all = false;
+  size_t piece = 0;  // The next to arrive in a dispatch.
+  std::byte* outbox = nullptr;
+  std::byte* inbox = nullptr;
+  std::byte* cursor = nullptr;
+};
+
+class Mpi final : public harness::Contender {
+ public:
+  Mpi(const harness::Setup& setup, Pieces pieces)
+      : shape_(setup.shape),
+        tokens_(shape_.tokens),
+        row_bytes_(shape_.row_bytes()),
+        rank_(setup.world.rank()),
+        ranks_(setup.world.size()),
+        dispatch_tokens_(piece_tokens(pieces.dispatch_bytes)),
+        combine_tokens_(piece_tokens(pieces.combine_bytes)),
+        rows_(setup.max_rows * row_bytes_),
+        answers_(setup.max_rows * row_bytes_),
+        boxes_(2 * box_bytes() * (ranks_ - 1)),
+        peers_(ranks_),
+        owner_(shape_.num_experts),
+        counts_(shape_.first_expert(rank_ + 1, ranks_) - shape_.first_expert(rank_, ranks_)),
+        next_row_(counts_.size()),
+        targets_(shape_.top_k + ranks_),
+        terms_(shape_.top_k + ranks_),
+        statuses_(ranks_) {
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const int64_t first = shape_.first_expert(rank, ranks_);
+      for (int64_t expert = first; expert < shape_.first_expert(rank + 1, ranks_); ++expert) {
+        owner_[expert] = {rank, static_cast<uint32_t>(expert - first)};
+      }
+      Peer& peer = peers_[rank];
+      peer.sent.slots.resize(shape_.slots());
+      peer.received.slots.resize(shape_.slots());
+      peer.offsets.resize(shape_.slots());
+    }
+    // Starting after itself, each rank serves the others in a different order.
+    for (int step = 1; step < ranks_; ++step) {
+      others_.push_back((rank_ + step) % ranks_);
+      Peer& peer = peers_[others_.back()];
+      peer.outbox = boxes_.data() + (2 * box_bytes() * (step - 1));
+      peer.inbox = peer.outbox + box_bytes();
+    }
+    for (auto& requests : receives_) requests.assign(ranks_, MPI_REQUEST_NULL);
+    for (auto& requests : sends_) requests.reserve((tokens_ + 1) * ranks_);
+  }
+
+  // The slots go first, so that a rank can lay out its rows and copy its own tokens while the
+  // others' are on their way. Receives have room for anything, so no counts are exchanged.
+  harness::Delivery dispatch(const harness::Inputs& inputs) override {
+    auto& [slot_receives, row_receives] = receives_;
+    for (const int rank : others_) {
+      Peer& peer = peers_[rank];
+      receive(peer.received.slots.data(), shape_.slots() * sizeof(Slot), rank, kSlots,
+              slot_receives);
+      receive(peer.inbox, dispatch_tokens_ * row_bytes_, rank, kRows, row_receives);
+      peer.piece = 0;
+    }
+    sort_slots(inputs);
+    for (const int rank : others_) {
+      const SlotList& sent = peers_[rank].sent;
+      send(sent.slots.data(), sent.size * sizeof(Slot), rank, kSlots, sends_[0]);
+    }
+    send_rows(inputs.x);
+    MPI_Waitall(ranks_, slot_receives.data(), statuses_.data());
+    lay_out();
+
+    fan_out(peers_[rank_], inputs.x, 0, tokens_);
+    for (int rank = wait_any(row_receives); rank != MPI_UNDEFINED; rank = wait_any(row_receives)) {
+      Peer& peer = peers_[rank];
+      const size_t begin = peer.piece++ * dispatch_tokens_;
+      fan_out(peer, peer.inbox, begin, begin + dispatch_tokens_);
+      if (begin + dispatch_tokens_ < tokens_) {
+        receive(peer.inbox, dispatch_tokens_ * row_bytes_, rank, kRows, row_receives);
+      }
+    }
+    finish(sends_[0]);
+    tw_rows_drain();
+    return {rows_.data(), counts_.data()};
+  }
+
+  // A pipeline over two halves of the boxes: one piece's partial sums travel while the piece before
+  // it is finished.
+  void combine(std::byte* out) override {
+    for (Peer& peer : peers_) peer.sent.next = peer.received.next = 0;
+    const size_t pieces = (tokens_ + combine_tokens_ - 1) / combine_tokens_;
+    for (size_t piece = 0; piece <= pieces; ++piece) {
+      if (piece < pieces) send_partial_sums(piece);
+      if (piece > 0) finish_sums(piece - 1, out);
+    }
+    for (auto& requests : sends_) finish(requests);
+    tw_rows_drain();
+  }
+
+  [[nodiscard]] std::byte* answers() const override { return answers_.data(); }
+
+ private:
+  using Requests = std::vector<MPI_Request>;
+  struct Owner {
+    int rank;
+    uint32_t expert;
+  };
+
+  // Pieces of equal size.
+  [[nodiscard]] size_t piece_tokens(size_t bytes) const {
+    const size_t pieces = (((tokens_ * row_bytes_) - 1) / bytes) + 1;
+    return (tokens_ + pieces - 1) / pieces;
+  }
+  [[nodiscard]] size_t box_bytes() const {
+    return std::max(tokens_, 2 * combine_tokens_) * row_bytes_;
+  }
+  // Packing costs a copy of each needed row, which only pays if it saves moving many others.
+  [[nodiscard]] bool goes_unpacked(const SlotList& list) const {
+    return 3 * list.count_tokens() >= 2 * tokens_;
+  }
+
+  static void send(const void* data, size_t bytes, int rank, Tag tag, Requests& requests) {
+    MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, rank, tag, MPI_COMM_WORLD,
+              &requests.emplace_back());
+  }
+  static void receive(void* data, size_t bytes, int rank, Tag tag, Requests& requests) {
+    MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, rank, tag, MPI_COMM_WORLD, &requests[rank]);
+  }
+  static int wait_any(Requests& requests) {
+    int index = MPI_UNDEFINED;
+    MPI_Waitany(static_cast<int>(requests.size()), requests.data(), &index, MPI_STATUS_IGNORE);
+    return index;
+  }
+  static void finish(Requests& requests) {
+    MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
+    requests.clear();
+  }
+
+  void sort_slots(const harness::Inputs& inputs) {
+    for (Peer& peer : peers_) peer.sent.size = peer.sent.next = peer.received.next = 0;
+    size_t slot = 0;
+    for (uint32_t token = 0; token < tokens_; ++token) {
+      for (int64_t k = 0; k < shape_.top_k; ++k, ++slot) {
+        if (inputs.ids[slot] < 0) continue;
+        const Owner owner = owner_[inputs.ids[slot]];
+        SlotList& sent = peers_[owner.rank].sent;
+        sent.slots[sent.size++] = {token, owner.expert, inputs.weights[slot]};
+      }
+    }
+    std::swap(peers_[rank_].sent, peers_[rank_].received);
+  }
+
+  void send_rows(const std::byte* x) {
+    size_t packed_bytes = 0;
+    for (const int rank : others_) {
+      Peer& peer = peers_[rank];
+      peer.sends_all = goes_unpacked(peer.sent);
+      if (!peer.sends_all) packed_bytes += peer.sent.count_tokens() * row_bytes_;
+    }
+    for (size_t begin = 0; begin < tokens_; begin += dispatch_tokens_) {
+      const size_t end = std::min(begin + dispatch_tokens_, tokens_);
+      const size_t start = begin * row_bytes_;
+      if (packed_bytes > 0) pack(x, begin, end, packed_bytes + (tokens_ * row_bytes_));
+      for (const int rank : others_) {
+        const Peer& peer = peers_[rank];
+        const std::byte* data = (peer.sends_all ? x : peer.outbox) + start;
+        size_t bytes = (end - begin) * row_bytes_;
+        if (!peer.sends_all) bytes = packed_bytes > 0 ? peer.cursor - data : 0;
+        send(data, bytes, rank, kRows, sends_[0]);
+      }
+    }
+  }
+
+  // Reads each token once, however many ranks need it.
+  void pack(const std::byte* x, size_t begin, size_t end, size_t batch_bytes) {
+    for (const int rank : others_) peers_[rank].cursor = peers_[rank].outbox + (begin * row_bytes_);
+    for (size_t token = begin; token < end; ++token) {
+      size_t count = 0;
+      for (const int rank : others_) {
+        Peer& peer = peers_[rank];
+        if (!peer.sends_all && peer.sent.skip(token)) targets_[count++] = advance(peer.cursor);
+      }
+      tw_rows_copy(targets_.data(), count, x + (token * row_bytes_), row_bytes_, batch_bytes);
+    }
+    tw_rows_drain();
+  }
+
+  void lay_out() {
+    for (const int rank : others_) {
+      int bytes = 0;
+      MPI_Get_count(&statuses_[rank], MPI_BYTE, &bytes);
+      Peer& peer = peers_[rank];
+      peer.received.size = bytes / sizeof(Slot);
+      peer.receives_all = goes_unpacked(peer.received);
+    }
+    peers_[rank_].receives_all = true;
+    std::ranges::fill(counts_, 0);
+    size_t rows = 0;
+    for (const Peer& peer : peers_) {
+      for (size_t i = 0; i < peer.received.size; ++i) ++counts_[peer.received.slots[i].expert];
+      rows += peer.received.size;
+    }
+    std::exclusive_scan(counts_.begin(), counts_.end(), next_row_.begin(), int64_t{0});
+    for (Peer& peer : peers_) {
+      for (size_t i = 0; i < peer.received.size; ++i) {
+        peer.offsets[i] = next_row_[peer.received.slots[i].expert]++ * row_bytes_;
+      }
+    }
+    batch_bytes_ = (rows + tokens_) * row_bytes_;
+  }
+
+  // Copies the peer's tokens from `begin` to `end`, which start at `source`, to their rows.
+  void fan_out(Peer& peer, const std::byte* source, size_t begin, size_t end) {
+    for (size_t packed = 0; peer.received.has_token_before(end); ++packed) {
+      const size_t token = peer.received.next_token();
+      void** target = targets_.data();
+      const size_t count =
+          peer.received.take(token, [&](size_t i) { *target++ = rows_.data() + peer.offsets[i]; });
+      const size_t row = peer.receives_all ? token - begin : packed;
+      tw_rows_copy(targets_.data(), count, source + (row * row_bytes_), row_bytes_, batch_bytes_);
+    }
+  }
+
+  // Puts this rank's answers to one of the peer's tokens at the start of terms_.
+  size_t collect_terms(Peer& peer, size_t token) {
+    tw_term* term = terms_.data();
+    return peer.received.take(token, [&](size_t i) {
+      *term++ = {answers_.data() + peer.offsets[i], peer.received.slots[i].weight, shape_.dtype};
+    });
+  }
+
+  void send_partial_sums(size_t piece) {
+    const size_t piece_bytes = combine_tokens_ * row_bytes_;
+    const size_t half = piece % 2;
+    for (const int rank : others_) {
+      receive(peers_[rank].inbox + (half * piece_bytes), piece_bytes, rank, kSums, receives_[half]);
+    }
+    finish(sends_[half]);
+    for (const int rank : others_) {
+      Peer& peer = peers_[rank];
+      std::byte* const sums = peer.outbox + (half * piece_bytes);
+      std::byte* cursor = sums;
+      while (peer.received.has_token_before((piece + 1) * combine_tokens_)) {
+        const size_t count = collect_terms(peer, peer.received.next_token());
+        // These are read again at once, so the batch that decides on caching is this piece.
+        tw_rows_sum(advance(cursor), shape_.dtype, terms_.data(), count, shape_.hidden,
+                    batch_bytes_ / tokens_ * combine_tokens_);
+      }
+      tw_rows_drain();
+      send(sums, cursor - sums, rank, kSums, sends_[half]);
+    }
+  }
+
+  // One pass adds a token's local answers and the other ranks' partial sums.
+  void finish_sums(size_t piece, std::byte* out) {
+    const size_t half = piece % 2;
+    MPI_Waitall(ranks_, receives_[half].data(), MPI_STATUSES_IGNORE);
+    for (const int rank : others_) {
+      peers_[rank].cursor = peers_[rank].inbox + (half * combine_tokens_ * row_bytes_);
+    }
+    const size_t end = std::min((piece + 1) * combine_tokens_, tokens_);
+    for (size_t token = piece * combine_tokens_; token < end; ++token) {
+      size_t count = collect_terms(peers_[rank_], token);
+      for (const int rank : others_) {
+        Peer& peer = peers_[rank];
+        if (peer.sent.skip(token)) terms_[count++] = {advance(peer.cursor), 1.0F, shape_.dtype};
+      }
+      tw_rows_sum(out + (token * row_bytes_), shape_.dtype, terms_.data(), count, shape_.hidden,
+                  batch_bytes_);
+    }
+  }
+
+  std::byte* advance(std::byte*& cursor) const {
+    return std::exchange(cursor, cursor + row_bytes_);
+  }
+
+  harness::Shape shape_;
+  size_t tokens_;
+  size_t row_bytes_;
+  int rank_;
+  int ranks_;
+  size_t dispatch_tokens_;  // In one piece.
+  size_t combine_tokens_;
+  Pages rows_;
+  Pages answers_;
+  Pages boxes_;
+  std::vector<Peer> peers_;  // By rank, this one included.
+  std::vector<int> others_;
+  std::vector<Owner> owner_;  // By expert.
+  std::vector<int64_t> counts_;
+  std::vector<int64_t> next_row_;
+  size_t batch_bytes_ = 0;
+  std::vector<void*> targets_;
+  std::vector<tw_term> terms_;
+  std::array<Requests, 2> sends_;
+  std::array<Requests, 2> receives_;  // By rank.
+  std::vector<MPI_Status> statuses_;
+};
+
+}  // namespace
+
+harness::Entrant mpi_entrant(Pieces pieces) {
+  return {"mpi",
+          [pieces](const harness::Setup& setup) { return std::make_unique<Mpi>(setup, pieces); }};
+}
+
+}  // namespace tilewire::bench

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+#include "harness/contender.hpp"
+
+namespace tilewire::bench {
+
+// The most that one message carries in each direction. Small pieces are used while they are still
+// in the cache; large ones need fewer hand-shakes.
+struct Pieces {
+  size_t dispatch_bytes;
+  size_t combine_bytes;
+};
+
+// Dispatch and combine over two-sided MPI. A token crosses once to each rank that needs it and
+// comes back as one partial sum. A rank's own tokens never pass through MPI, and no round
+// allocates.
+harness::Entrant mpi_entrant(Pieces pieces);
+
+}  // namespace tilewire::bench

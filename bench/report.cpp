@@ -1,0 +1,190 @@
+#include "report.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "harness/json.hpp"
+#include "harness/table.hpp"
+
+namespace tilewire::bench {
+namespace {
+
+using harness::figure;
+using harness::Measurement;
+using harness::Score;
+using harness::Table;
+using Results = std::span<const Measurement>;
+
+// How many times as fast as MPI a contender is, on each shape.
+struct Speedups {
+  std::string name;
+  std::vector<double> ratios;
+
+  [[nodiscard]] double mean() const {
+    double logs = 0;
+    for (const double ratio : ratios) logs += std::log(ratio);
+    return std::exp(logs / static_cast<double>(ratios.size()));
+  }
+};
+
+struct Verdict {
+  std::string what;
+  std::string target;
+  std::string measured;
+  bool met;
+};
+
+std::string times(double ratio) { return figure(ratio) + "x"; }
+
+std::vector<Speedups> speedups_over_mpi(Results results) {
+  const std::vector<Score>& scores = results.front().scores;
+  const size_t mpi = std::ranges::find(scores, "mpi", &Score::name) - scores.begin();
+  std::vector<Speedups> all;
+  for (size_t i = 0; mpi < scores.size() && i < scores.size(); ++i) {
+    if (i == mpi) continue;
+    Speedups& speedups = all.emplace_back(Speedups{scores[i].name, {}});
+    for (const Measurement& result : results) {
+      speedups.ratios.push_back(result.scores[mpi].total.median_us /
+                                result.scores[i].total.median_us);
+    }
+  }
+  return all;
+}
+
+void judge_speed(const Measurement& launch, const Speedups& speedups, std::vector<Verdict>& out) {
+  const auto at_least = [&](std::string_view what, double ratio, double target) {
+    out.push_back({fmt::format("{} over MPI, {}", speedups.name, what),
+                   fmt::format("at least {}x", target), times(ratio), ratio >= target});
+  };
+  const bool shared = speedups.name == "shared";
+  if (launch.ranks == 2 && !launch.oversubscribed && (shared || speedups.name == "private")) {
+    at_least("geometric mean", speedups.mean(), shared ? 2 : 1.4);
+    at_least("worst shape", std::ranges::min(speedups.ratios), shared ? 1.4 : 1);
+  }
+  if (launch.ranks == 8 && launch.oversubscribed && shared) {
+    at_least("geometric mean", speedups.mean(), 4);
+  }
+}
+
+void judge_memory(Results results, std::vector<Verdict>& out) {
+  uint64_t allocations = 0;
+  std::vector<double> shares;
+  for (const Measurement& result : results) {
+    for (const Score& score : result.scores) {
+      if (!score.memory) continue;
+      allocations += score.memory->allocations;
+      shares.push_back(static_cast<double>(score.memory->extra_bytes) /
+                       static_cast<double>(score.memory->allowed_bytes));
+    }
+  }
+  if (shares.empty()) return;
+  const double worst = std::ranges::max(shares);
+  out.push_back({"allocations from the system in measured rounds", "0", fmt::to_string(allocations),
+                 allocations == 0});
+  out.push_back({"memory beyond the results over input and partial sums, worst shape", "at most 1x",
+                 times(worst), worst <= 1});
+}
+
+// A table with a row for each shape, and a column for each heading that `cells` fills.
+template <class Cells>
+Table shape_table(Results results, const Table::Row& headings, const Cells& cells) {
+  Table::Row heading = {"Routing", "T, H, K, E"};
+  heading.insert(heading.end(), headings.begin(), headings.end());
+  Table table(heading, 2);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const harness::Shape& shape = results[i].shape;
+    Table::Row row = {results[i].routing, fmt::format("{}, {}, {}, {}", shape.tokens, shape.hidden,
+                                                      shape.top_k, shape.num_experts)};
+    cells(i, row);
+    table.add(row);
+  }
+  return table;
+}
+
+Table totals_table(Results results, const std::vector<Speedups>& speedups) {
+  Table::Row headings;
+  for (const Score& score : results.front().scores) headings.push_back(score.name);
+  Table::Row means(2 + headings.size());
+  means.front() = "geometric mean";
+  for (const Speedups& column : speedups) {
+    headings.push_back("mpi / " + column.name);
+    means.push_back(times(column.mean()));
+  }
+  Table table = shape_table(results, headings, [&](size_t i, Table::Row& row) {
+    for (const Score& score : results[i].scores) {
+      row.push_back(
+          fmt::format("{} ({})", figure(score.total.median_us), figure(score.total.p99_us)));
+    }
+    for (const Speedups& column : speedups) row.push_back(times(column.ratios[i]));
+  });
+  if (!speedups.empty() && results.size() > 1) table.add(means);
+  return table;
+}
+
+Table details_table(Results results) {
+  Table::Row headings;
+  for (const Score& score : results.front().scores) headings.push_back(score.name);
+  for (const Score& score : results.front().scores) {
+    if (score.memory) headings.push_back(score.name + " memory");
+  }
+  return shape_table(results, headings, [&](size_t i, Table::Row& row) {
+    for (const Score& score : results[i].scores) {
+      row.push_back(figure(score.dispatch.median_us) + " + " + figure(score.combine.median_us));
+    }
+    for (const Score& score : results[i].scores) {
+      if (!score.memory) continue;
+      row.push_back(fmt::format("{}; {} of {}", score.memory->allocations,
+                                harness::byte_size(score.memory->extra_bytes),
+                                harness::byte_size(score.memory->allowed_bytes)));
+    }
+  });
+}
+
+}  // namespace
+
+void print_report(Results results, bool json) {
+  const Measurement& launch = results.front();
+  const std::vector<Speedups> speedups = speedups_over_mpi(results);
+  std::vector<Verdict> verdicts;
+  for (const Speedups& column : speedups) judge_speed(launch, column, verdicts);
+  judge_memory(results, verdicts);
+
+  if (json) {
+    harness::Json report = {{"results", std::vector(results.begin(), results.end())}};
+    for (const Speedups& column : speedups) {
+      report["speedup_over_mpi"][column.name] = {{"shapes", column.ratios},
+                                                 {"geometric_mean", column.mean()}};
+    }
+    for (const auto& [what, target, measured, met] : verdicts) {
+      report["targets"].push_back(
+          {{"what", what}, {"target", target}, {"measured", measured}, {"met", met}});
+    }
+    harness::print_json(report);
+    return;
+  }
+
+  fmt::print("### {}{}, {}, {} caches\n\n", harness::counted(launch.ranks, "rank"),
+             launch.oversubscribed ? " sharing cores" : "", tw_dtype_name(launch.shape.dtype),
+             launch.cold ? "cold" : "warm");
+  fmt::print(
+      "Dispatch plus combine in µs: median (99th percentile). The experts answer in tilewire's\n"
+      "memory (shared) or in the caller's own array (private). All results were verified.\n\n{}\n",
+      totals_table(results, speedups).markdown());
+  fmt::print(
+      "Medians of dispatch + combine. Memory: allocations in measured rounds; bytes held beyond "
+      "the\n"
+      "results, of those in one copy of the input and of the partial sums.\n\n{}\n",
+      details_table(results).markdown());
+  Table table({"Figure", "Target", "Measured", "Met"}, 2);
+  for (const auto& [what, target, measured, met] : verdicts) {
+    table.add({what, target, measured, met ? "yes" : "no"});
+  }
+  if (!verdicts.empty()) fmt::print("{}\n", table.markdown());
+}
+
+}  // namespace tilewire::bench
