@@ -147,7 +147,8 @@ TW_API tw_status tw_reject(tw_comm comm, const char* call, tw_status status, con
 /* ---- Shared memory --------------------------------------------------------------------------- */
 
 /* Allocates memory that the peers on this host read directly: 64-byte aligned, not zeroed, and
- * already backed by pages. `*data` is never NULL, and is valid until tw_free, even past tw_close. */
+ * already backed by pages. `*data` is never NULL, and is valid until tw_free, even past tw_close.
+ */
 TW_API tw_status tw_alloc(tw_comm comm, size_t bytes, tw_buffer* buffer, void** data);
 
 TW_API tw_status tw_free(tw_buffer buffer);
@@ -169,7 +170,8 @@ TW_API tw_status tw_window_destroy(tw_window window);
 TW_API tw_status tw_window_data(tw_window window, tw_buffer* buffer, void** data);
 
 /* Copies `bytes` into `peer`'s part. The peer may read them after a later signal or barrier. */
-TW_API tw_status tw_put(tw_window window, int peer, size_t offset, const void* source, size_t bytes);
+TW_API tw_status tw_put(tw_window window, int peer, size_t offset, const void* source,
+                        size_t bytes);
 
 /* Copies `bytes` out of `peer`'s part. */
 TW_API tw_status tw_get(tw_window window, int peer, size_t offset, void* target, size_t bytes);
@@ -186,7 +188,8 @@ TW_API tw_status tw_put_signal(tw_window window, int peer, size_t offset, const 
 #define TW_ANY_PEER (-1)
 
 /* Waits until counter `signal` from `peer` is at least `count`, and stores what it saw in `*seen`,
- * which may be NULL. A `timeout_ms` of 0 means the communicator's. A timeout here breaks nothing. */
+ * which may be NULL. A `timeout_ms` of 0 means the communicator's. A timeout here breaks nothing.
+ */
 TW_API tw_status tw_wait(tw_window window, int peer, int signal, uint64_t count, int64_t timeout_ms,
                          uint64_t* seen);
 

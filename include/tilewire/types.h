@@ -63,7 +63,7 @@ typedef struct tw_term {
 #if defined(__CUDACC__)
 __host__ __device__
 #endif
-TW_INLINE size_t tw_dtype_size(tw_dtype dtype) {
+    TW_INLINE size_t tw_dtype_size(tw_dtype dtype) {
   switch (dtype) {
     case TW_FLOAT16:
     case TW_BFLOAT16:

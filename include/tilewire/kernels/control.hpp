@@ -1,0 +1,33 @@
+// The start of every rank's arena. Each word has one writer and shares its line with no other's.
+#pragma once
+
+#include "tilewire/kernels/core.hpp"
+
+namespace tilewire::kernels::control {
+
+// Two lines apart, because CPUs fetch lines in pairs.
+inline constexpr size_t kSpacing = 2 * kLineBytes;
+
+// Zero until the owner gives up or leaves. After that, nothing read from its arena can be trusted.
+inline constexpr size_t kState = 0;
+// The number of the owner's latest exchange.
+inline constexpr size_t kSequence = kSpacing;
+// The number of the last exchange of the owner's last completed call.
+inline constexpr size_t kFinished = 2 * kSpacing;
+// Belongs to the transport.
+inline constexpr size_t kTransport = 3 * kSpacing;
+
+// A notice is a sequence word, a signature, and a body with room for the counts of 1,024 experts.
+inline constexpr size_t kNoticeBytes = 4096 + kSpacing;
+inline constexpr size_t kNoticeSignature = 8;
+inline constexpr size_t kNoticeBody = 16;
+inline constexpr size_t kBodyBytes = kNoticeBytes - kNoticeBody;
+
+// Where a rank receives `source`'s notice of exchange `sequence`.
+TW_FN constexpr size_t notice(uint32_t source, uint64_t sequence) {
+  return (4 * kSpacing) + (((2 * size_t{source}) + (sequence & 1)) * kNoticeBytes);
+}
+
+TW_FN constexpr size_t bytes(uint32_t ranks) { return notice(ranks, 0); }
+
+}  // namespace tilewire::kernels::control

@@ -1,0 +1,130 @@
+// What every kernel is written over. Kernel headers are C++17 without allocation, exceptions or
+// virtual calls, so that device compilers accept them.
+//
+// A *Core* is one executor of a rank: a CPU thread, a warp, a vector core. All cores of a rank run
+// the same kernel, each with its own copy of the kernel object. A Core provides:
+//
+//   index(), count()              this core among its rank's; core 0 leads
+//   now_ns()                      a monotonic clock
+//   scratch()                     private memory, 64-byte aligned, as large as the kernel asks
+//   load(p), store(p, v)          plain accesses, through the core's cache
+//   acquire(w), release(w, v)     ordered accesses to a 64-bit control word, past the cache
+//   finish_loads()                keeps earlier loads, bulk ones too, ahead of later ones
+//   write_back(p, n)              makes plain stores visible; empty where caches are coherent
+//   invalidate(p, n)              drops cached lines; empty where caches are coherent
+//   arrive(), all_arrived()       a barrier among the rank's cores, which only the leader polls
+//   stopped(), idle(ns), busy()   for run(): whether to give up, and how to pass the time
+//   bulk operations               those of SerialOps, which states what each computes
+//
+// A bulk operation sees its own core's plain stores and everything that others have published.
+// Those that write rows (copy, fan_out, sum) may run on until drain(), which also publishes them.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "tilewire/types.h"
+
+// A device's Core may define these first: the qualifier of kernel functions, and the address space
+// of pointers into device memory.
+#ifndef TW_FN
+#ifdef __CUDACC__
+#define TW_FN __host__ __device__ inline
+#else
+#define TW_FN inline
+#endif
+#endif
+#ifndef TW_GLOBAL
+#define TW_GLOBAL
+#endif
+
+namespace tilewire::kernels {
+
+inline constexpr size_t kLineBytes = 64;
+
+// A kernel's step() never blocks, so one core can interleave several kernels.
+enum class Step : uint8_t { kBlocked, kAdvanced, kDone };
+
+// When a written row will be read: rows for later may bypass the cache.
+enum class Use : uint8_t { kSoon, kLater };
+
+template <class T>
+TW_FN constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TW_FN constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+TW_FN constexpr size_t round_up(size_t value, size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+struct Range {
+  uint32_t begin;
+  uint32_t end;
+};
+
+// This core's part of `whole`.
+template <class Core>
+TW_FN Range share(const Core& core, Range whole) {
+  if (core.count() == 1) return whole;
+  const uint64_t length = whole.end - whole.begin;
+  return {whole.begin + static_cast<uint32_t>(length * core.index() / core.count()),
+          whole.begin + static_cast<uint32_t>(length * (core.index() + 1) / core.count())};
+}
+
+template <class T>
+TW_FN TW_GLOBAL T* at(TW_GLOBAL void* base, size_t offset) {
+  return reinterpret_cast<TW_GLOBAL T*>(static_cast<TW_GLOBAL char*>(base) + offset);
+}
+
+// Hands out line-aligned offsets for arrays that lie one after another.
+class Packer {
+ public:
+  template <class T>
+  TW_FN constexpr size_t place(size_t count) {
+    const size_t offset = bytes_;
+    bytes_ += round_up(count * sizeof(T), kLineBytes);
+    return offset;
+  }
+  [[nodiscard]] TW_FN constexpr size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+enum class Ending : uint8_t { kDone, kStopped, kTimedOut };
+
+// Steps `kernel` to its end. Gives up when one wait outlasts `timeout_ns`, or the core is stopped.
+template <class Core, class Kernel>
+TW_FN Ending run(Core& core, Kernel& kernel, int64_t timeout_ns) {
+  int64_t blocked_since = -1;
+  Ending reason = Ending::kDone;
+  for (;;) {
+    const Step step = kernel.step(core);
+    if (step != Step::kBlocked) {
+      core.busy();
+      if (step == Step::kDone) return Ending::kDone;
+      blocked_since = -1;
+      reason = Ending::kDone;
+      continue;
+    }
+    // One more step always follows a reason to give up: what the kernel waits for may have come
+    // just before its sender left, or while this process was suspended.
+    if (reason != Ending::kDone) return reason;
+    const int64_t now = core.now_ns();
+    if (blocked_since < 0) blocked_since = now;
+    if (core.stopped()) {
+      reason = Ending::kStopped;
+    } else if (now - blocked_since >= timeout_ns) {
+      reason = Ending::kTimedOut;
+    } else {
+      core.idle(now - blocked_since);
+    }
+  }
+}
+
+}  // namespace tilewire::kernels

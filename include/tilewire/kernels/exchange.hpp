@@ -1,0 +1,127 @@
+// The one synchronisation of collective kernels: every rank sends a notice to every rank.
+//
+// An exchange is a barrier over all cores of all ranks, an all-gather of a few bytes, and a check
+// that the ranks are in the same call. It is also its own credit: a rank posts notice n + 1 only
+// when it is done with the notices n, so two slots for each source are enough.
+#pragma once
+
+#include "tilewire/kernels/control.hpp"
+#include "tilewire/kernels/core.hpp"
+
+namespace tilewire::kernels {
+
+// The signature of a rank that refuses its own arguments. All other signatures are odd.
+inline constexpr uint64_t kRefusal = 0;
+
+// How a collective kernel ended. Every rank finds the same.
+enum class Outcome : uint8_t {
+  kDone,
+  kDisagreed,  // Signatures differed, or a rank refused. Nothing was moved.
+  kNeedsRoom,  // Some rank offered too little memory. Nothing was moved: grow, and launch again.
+};
+
+// A block of a rank's arena that peers may write.
+struct Offer {
+  uint64_t offset;
+  uint64_t bytes;
+};
+
+struct Notice {
+  uint64_t signature;
+  const TW_GLOBAL void* body;
+  size_t bytes;  // at most control::kBodyBytes
+};
+
+template <class Link>
+class Exchange {
+ public:
+  template <class Core>
+  TW_FN Exchange(Core& core, const Link& link) : link_(link) {
+    // The leader stored this in an earlier kernel, and stores again only after all have arrived.
+    sequence_ = core.acquire(link_.template direct<uint64_t>(link_.rank(), control::kSequence));
+  }
+
+  [[nodiscard]] TW_FN const Link& link() const { return link_; }
+
+  // Begins or continues an exchange; true once it is complete. The leader calls `compose` for the
+  // Notice, once all of this rank's cores have arrived.
+  template <class Core, class Compose>
+  TW_FN bool advance(Core& core, Compose compose) {
+    if (phase_ == Phase::kIdle) {
+      core.drain();
+      core.arrive();
+      ++sequence_;
+      received_ = 0;
+      phase_ = core.index() == 0 ? Phase::kGathering : Phase::kReceiving;
+    }
+    if (phase_ == Phase::kGathering) {
+      if (!core.all_arrived()) return false;
+      post(core, compose());
+      phase_ = Phase::kReceiving;
+    }
+    for (; received_ < link_.size(); ++received_) {
+      // Pairs with the signal in post: the notice, and all that the source's cores wrote before.
+      if (core.acquire(slot<uint64_t>(received_, 0)) != sequence_) return false;
+    }
+    phase_ = Phase::kIdle;
+    return true;
+  }
+
+  // An exchange with no body.
+  template <class Core>
+  TW_FN bool barrier(Core& core, uint64_t signature) {
+    return advance(core, [signature] { return Notice{signature, nullptr, 0}; });
+  }
+
+  // Whether every notice of the completed exchange carries `signature`.
+  template <class Core>
+  [[nodiscard]] TW_FN bool agreed(Core& core, uint64_t signature) const {
+    for (uint32_t source = 0; source < link_.size(); ++source) {
+      const TW_GLOBAL uint64_t* theirs = slot<uint64_t>(source, control::kNoticeSignature);
+      core.invalidate(theirs, sizeof(uint64_t));
+      if (core.load(theirs) != signature) return false;
+    }
+    return signature != kRefusal;
+  }
+
+  // The body that `source` sent. It lasts until this core begins the next exchange.
+  template <class T, class Core>
+  [[nodiscard]] TW_FN const TW_GLOBAL T* body(Core& core, uint32_t source,
+                                              size_t bytes = sizeof(T)) const {
+    const TW_GLOBAL T* data = slot<T>(source, control::kNoticeBody);
+    core.invalidate(data, bytes);
+    return data;
+  }
+
+ private:
+  enum class Phase : uint8_t { kIdle, kGathering, kReceiving };
+
+  template <class T>
+  [[nodiscard]] TW_FN const TW_GLOBAL T* slot(uint32_t source, size_t offset) const {
+    return link_.template direct<T>(link_.rank(), control::notice(source, sequence_) + offset);
+  }
+
+  template <class Core>
+  TW_FN void post(Core& core, const Notice& notice) {
+    const size_t offset = control::notice(link_.rank(), sequence_);
+    // Pairs with the acquire in the next kernel's constructor.
+    core.release(link_.template direct<uint64_t>(link_.rank(), control::kSequence), sequence_);
+    uint32_t peer = link_.rank();
+    do {  // This rank comes last: its own notice has the shortest way.
+      peer = peer + 1 == link_.size() ? 0 : peer + 1;
+      if (notice.bytes != 0) {
+        link_.put(core, peer, offset + control::kNoticeBody, notice.body, notice.bytes);
+      }
+      link_.signal(core, peer, offset + control::kNoticeSignature, notice.signature);
+      link_.signal(core, peer, offset, sequence_);
+    } while (peer != link_.rank());
+    link_.wake(core, Range{0, link_.size()});
+  }
+
+  Link link_;
+  uint64_t sequence_ = 0;
+  uint32_t received_ = 0;
+  Phase phase_ = Phase::kIdle;
+};
+
+}  // namespace tilewire::kernels

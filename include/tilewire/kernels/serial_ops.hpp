@@ -1,0 +1,102 @@
+// The bulk operations of a Core, as plain loops. They define the results bit for bit (but for the
+// payloads of NaNs): a Core derives from this and replaces those that its hardware does faster.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "tilewire/kernels/core.hpp"
+#include "tilewire/kernels/floats.hpp"
+#include "tilewire/kernels/routes.hpp"
+
+namespace tilewire::kernels {
+
+inline constexpr uint32_t kNoBadRoute = UINT32_MAX;
+
+struct SerialOps {
+  TW_FN static void copy(TW_GLOBAL void* target, const TW_GLOBAL void* source, size_t bytes) {
+    memcpy(target, source, bytes);
+  }
+
+  // Copies one row to each of `count` targets.
+  TW_FN static void fan_out(TW_GLOBAL void* const* targets, size_t count,
+                            const TW_GLOBAL void* source, size_t bytes) {
+    for (size_t i = 0; i < count; ++i) copy(targets[i], source, bytes);
+  }
+
+  // The weighted sum of `terms`, in order, in FP32, rounded once. Returns whether a 16-bit `dtype`
+  // got an element that is not finite.
+  TW_FN static bool sum(TW_GLOBAL void* target, tw_dtype dtype, const tw_term* terms, size_t count,
+                        size_t elements, Use /*use*/) {
+    uint32_t peak = 0;
+    for (size_t i = 0; i < elements; ++i) {
+      float total = count == 0 ? 0.0F : -0.0F;  // Only -0 leaves the sign of a zero addend alone.
+      for (size_t j = 0; j < count; ++j) {
+        const auto* row = static_cast<const TW_GLOBAL char*>(terms[j].row);
+        const float value = read_float(row + (i * tw_dtype_size(terms[j].dtype)), terms[j].dtype);
+        total = fmaf(terms[j].weight, value, total);
+      }
+      peak = larger(peak, same_bits<uint32_t>(total) & kMagnitudeMask);
+      write_float(at<char>(target, i * tw_dtype_size(dtype)), dtype, total);
+    }
+    return dtype != TW_FLOAT32 && peak >= overflow_bits(dtype);
+  }
+
+  TW_FN static void drain() {}
+
+  // The operations below are for planning. Their results can be loaded at once, as plain stores.
+
+  TW_FN static void zero(TW_GLOBAL uint32_t* values, uint32_t count) {
+    memset(values, 0, count * sizeof(uint32_t));
+  }
+
+  TW_FN static void add(TW_GLOBAL uint32_t* __restrict totals,
+                        const TW_GLOBAL uint32_t* __restrict values, uint32_t count) {
+    for (uint32_t i = 0; i < count; ++i) totals[i] += values[i];
+  }
+
+  // Adds to each of `starts` the sum of the `counts` before it, and returns the sum of all.
+  TW_FN static uint32_t scan(TW_GLOBAL uint32_t* __restrict starts,
+                             const TW_GLOBAL uint32_t* __restrict counts, uint32_t count) {
+    uint32_t total = 0;
+    for (uint32_t i = 0; i < count; ++i) {
+      starts[i] += total;
+      total += counts[i];
+    }
+    return total;
+  }
+
+  // Adds the routes of `tokens` to `counts`, by position, and gives each route its rank, with the
+  // position in place of the row. Returns the first route whose id is out of range, or kNoBadRoute.
+  TW_FN static uint32_t tally(const tw_matrix ids, Range tokens, const Layer layer,
+                              TW_GLOBAL Route* routes, TW_GLOBAL uint32_t* counts) {
+    uint32_t index = tokens.begin * layer.top_k;
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
+      for (uint32_t slot = 0; slot < layer.top_k; ++slot, ++index) {
+        const int64_t id = read_id(ids, token, slot);
+        if (static_cast<uint64_t>(id) < layer.experts) {
+          const Seat seat = layer.seats[id];
+          routes[index] = {seat.rank, seat.position};
+          ++counts[seat.position];
+        } else if (id == -1) {
+          routes[index] = {kNoRank, 0};
+        } else {
+          return index;
+        }
+      }
+    }
+    return kNoBadRoute;
+  }
+
+  // Converts the rows `tokens` of a float matrix into the same rows of a dense FP32 one.
+  TW_FN static void widen(const tw_matrix source, Range tokens, TW_GLOBAL float* target) {
+    target += tokens.begin * source.cols;
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
+      for (int64_t slot = 0; slot < source.cols; ++slot) {
+        *target++ = read_float(element(source, token, slot), source.dtype);
+      }
+    }
+  }
+};
+
+}  // namespace tilewire::kernels
