@@ -1,0 +1,46 @@
+# Everything below the C interface, as objects that white-box tests can link too.
+add_library(tilewire_internal OBJECT
+  base/error.cpp
+  base/fork.cpp
+  base/hash.cpp
+  base/machine.cpp
+  base/settings.cpp
+  bootstrap/invitation.cpp
+  bootstrap/meeting.cpp
+  bootstrap/socket.cpp
+  comm/collective.cpp
+  comm/communicator.cpp
+  comm/health.cpp
+  comm/join.cpp
+  comm/window.cpp
+  devices/cpu/budget.cpp
+  devices/cpu/rows.cpp
+  devices/cpu/team.cpp
+  ep/combine.cpp
+  ep/dispatch.cpp
+  ep/layer.cpp
+  ep/matrix.cpp
+  transports/shm/arena.cpp
+  transports/shm/segment.cpp)
+target_include_directories(tilewire_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(tilewire_internal
+  PUBLIC fmt::fmt-header-only PkgConfig::libhwy PkgConfig::libsodium Threads::Threads)
+# Leaves AVX-512, AVX2, NEON and the baseline: no other target has code of its own.
+set_source_files_properties(devices/cpu/rows.cpp PROPERTIES COMPILE_DEFINITIONS
+  "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_BASELINE_TARGETS))")
+
+add_library(tilewire SHARED api/comm.cpp api/ep.cpp api/facts.cpp api/window.cpp)
+add_library(tilewire::tilewire ALIAS tilewire)
+target_include_directories(tilewire PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(tilewire PRIVATE $<BUILD_INTERFACE:tilewire_internal>)
+set_source_files_properties(api/facts.cpp PROPERTIES COMPILE_DEFINITIONS
+  TILEWIRE_VERSION="${PROJECT_VERSION}")
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+# nodelete: fork handlers and threads outlive a dlclose.
+target_link_options(tilewire PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+set_target_properties(tilewire PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}
+  LINK_DEPENDS ${exports})

@@ -1,0 +1,132 @@
+// Communicators and their shared memory.
+#include <cstring>
+
+#include "api/boundary.hpp"
+#include "api/handles.hpp"
+#include "comm/collective.hpp"
+#include "comm/join.hpp"
+
+using namespace tilewire;
+using api::guard;
+using api::handles;
+using api::required;
+
+namespace {
+
+static_assert(sizeof(UniqueId) <= sizeof(tw_unique_id));
+
+Invitation invite(const tw_init_options& options, const Settings& settings) {
+  if (options.id != nullptr && options.all_gather != nullptr) {
+    reject("both a unique id and an all-gather are given; choose one");
+  }
+  if (options.id != nullptr) {
+    UniqueId id{};
+    std::memcpy(&id, options.id, sizeof(id));
+    return Invitation::from_id(id, options.rank, options.size);
+  }
+  if (options.all_gather != nullptr) {
+    const auto all_gather = [&](const UniqueId& own, UniqueId* all) {
+      const int status = options.all_gather(options.all_gather_context, &own, all, sizeof(own));
+      if (status != 0) fail(TW_SYSTEM_ERROR, "the caller's all-gather failed (status {})", status);
+    };
+    return Invitation::from_all_gather(all_gather, options.rank, options.size);
+  }
+  if (options.rank != 0 || options.size != 0) {
+    reject("rank and size need a unique id or an all-gather to go with them");
+  }
+  return Invitation::from_launcher(settings);
+}
+
+}  // namespace
+
+tw_status tw_unique_id_create(tw_unique_id* id) {
+  return guard("unique_id", [&] {
+    required("id", id) = {};
+    const UniqueId fresh = UniqueId::create();
+    std::memcpy(id, &fresh, sizeof(fresh));
+  });
+}
+
+tw_status tw_init(const tw_init_options* options, tw_comm* comm) {
+  return guard("init", [&] {
+    required("comm", comm) = {};
+    const tw_init_options chosen =
+        options == nullptr ? tw_init_options{} : api::options_of(options);
+    comm->id = handles().comms.add(
+        join([&](const Settings& settings) { return invite(chosen, settings); },
+             {api::timeout_ns(chosen.timeout_ms), chosen.interrupted, chosen.interrupted_context}));
+  });
+}
+
+tw_status tw_close(tw_comm comm) {
+  return guard("close", [&] {
+    // Other threads' calls may hold it a moment longer, and this ends them.
+    if (const auto closed = handles().comms.release(comm.id)) closed->health().leave();
+  });
+}
+
+tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info) {
+  return guard("describe_comm", [&] {
+    api::sized("info", info);
+    const auto self = handles().comms.get(comm.id);
+    const shm::Arena::Usage usage = self->arena().usage();
+    const cpu::Budget& budget = self->heritage().budget;
+    *info = {.struct_size = info->struct_size,
+             .rank = self->rank(),
+             .size = self->size(),
+             .threads = static_cast<int>(budget.threads),
+             .oversubscribed = budget.oversubscribed() ? 1 : 0,
+             .timeout_ms = self->heritage().patience.timeout_ns / kNsPerMs,
+             .used_bytes = usage.used_bytes,
+             .cached_bytes = usage.cached_bytes,
+             .grow_count = usage.grow_count};
+  });
+}
+
+tw_status tw_barrier(tw_comm comm) {
+  return guard("barrier", [&] { Collective(*handles().comms.get(comm.id)).barrier(); });
+}
+
+tw_status tw_split(tw_comm comm, int color, int key, tw_comm* part) {
+  return guard("split", [&] {
+    const auto parent = handles().comms.get(comm.id);
+    Collective call(*parent);
+    call.prepare([&] { required("part", part) = {}; });
+    if (auto joined = split(call, color, key)) part->id = handles().comms.add(std::move(joined));
+  });
+}
+
+tw_status tw_abort(tw_comm comm) {
+  return guard("abort", [&] { handles().comms.get(comm.id)->abort(); });
+}
+
+tw_status tw_check(tw_comm comm) {
+  return guard("check", [&] { handles().comms.get(comm.id)->check(); });
+}
+
+tw_status tw_reject(tw_comm comm, const char* call, tw_status status, const char* reason) {
+  return guard(call == nullptr ? "reject" : call, [&] {
+    Collective(*handles().comms.get(comm.id))
+        .refuse({status == TW_OUT_OF_MEMORY ? status : TW_INVALID_ARGUMENT,
+                 reason == nullptr ? "the call was rejected" : reason});
+  });
+}
+
+tw_status tw_alloc(tw_comm comm, size_t bytes, tw_buffer* buffer, void** data) {
+  return guard("alloc", [&] {
+    required("buffer", buffer) = {};
+    required("data", data) = nullptr;
+    shm::Block block = handles().comms.get(comm.id)->allocate(bytes);
+    void* start = block.data();
+    buffer->id = handles().buffers.add(std::move(block));
+    *data = start;
+  });
+}
+
+tw_status tw_free(tw_buffer buffer) {
+  return guard("free", [&] { handles().buffers.release(buffer.id); });
+}
+
+tw_status tw_trim(tw_comm comm) {
+  return guard("trim", [&] { handles().comms.get(comm.id)->trim(); });
+}

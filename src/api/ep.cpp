@@ -1,0 +1,94 @@
+// Expert parallelism, and the row operations under it.
+#include <memory>
+#include <utility>
+
+#include "api/boundary.hpp"
+#include "api/handles.hpp"
+#include "devices/cpu/float_mode.hpp"
+#include "devices/cpu/rows.hpp"
+#include "ep/calls.hpp"
+
+using namespace tilewire;
+using api::guard;
+using api::handles;
+using api::required;
+
+namespace {
+
+std::shared_ptr<ep::Layer> layer_of(const std::shared_ptr<Communicator>& comm, tw_ep handle) {
+  std::shared_ptr<ep::Layer> layer = handles().layers.get(handle.id);
+  layer->check_owner(comm);
+  return layer;
+}
+
+}  // namespace
+
+tw_status tw_ep_create(tw_comm comm, const tw_ep_options* options, tw_ep* ep) {
+  return guard("ep_create", [&] {
+    required("ep", ep) = {};
+    const tw_ep_options& o = api::options_of(options);
+    ep->id = handles().layers.add(std::make_shared<ep::Layer>(
+        handles().comms.get(comm.id), ep::Options{o.num_experts, o.hidden, o.top_k, o.dtype, o.wire,
+                                                  o.invariant != 0, o.max_tokens, o.placement}));
+  });
+}
+
+tw_status tw_ep_destroy(tw_ep ep) {
+  return guard("ep_destroy", [&] { handles().layers.release(ep.id); });
+}
+
+tw_status tw_ep_local_experts(tw_ep ep, const int32_t** experts, int64_t* count) {
+  return guard("local_experts", [&] {
+    const auto layer = handles().layers.get(ep.id);
+    required("experts", experts) = layer->local_experts().data();
+    required("count", count) = std::ssize(layer->local_experts());
+  });
+}
+
+tw_status tw_dispatch(tw_comm comm, tw_ep ep, const tw_matrix* x, const tw_matrix* expert_ids,
+                      const tw_matrix* weights, tw_dispatched* dispatched) {
+  return guard("dispatch", [&] {
+    if (dispatched != nullptr) *dispatched = {};
+    const auto owner = handles().comms.get(comm.id);
+    Collective call(*owner);
+    auto layer = call.prepare([&] {
+      required("dispatched", dispatched);
+      return layer_of(owner, ep);
+    });
+    auto [rows, plan] = ep::dispatch(call, std::move(layer), x, expert_ids, weights);
+    const kernels::Layer& shape = plan.layer->shape();
+    dispatched->rows =
+        tw_matrix_of(rows.data(), shape.dtype, plan.rows, static_cast<int64_t>(shape.hidden));
+    dispatched->counts = plan.counts();
+    dispatched->buffer.id = handles().buffers.add(std::move(rows));
+    dispatched->plan.id = handles().plans.add(std::move(plan));
+  });
+}
+
+tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
+                     const tw_matrix* weights, const tw_matrix* out) {
+  return guard("combine", [&] {
+    const auto owner = handles().comms.get(comm.id);
+    Collective call(*owner);
+    const auto layer = call.prepare([&] { return layer_of(owner, ep); });
+    const ep::Plan routes = call.prepare([&] { return handles().plans.get(plan.id); });
+    ep::combine(call, *layer, routes, y, weights, out);
+  });
+}
+
+tw_status tw_plan_destroy(tw_plan plan) {
+  return guard("plan_destroy", [&] { handles().plans.release(plan.id); });
+}
+
+void tw_rows_copy(void* const* targets, size_t count, const void* source, size_t bytes,
+                  size_t batch_bytes) {
+  cpu::fan_out(targets, count, source, bytes, cpu::outgrows_cache(batch_bytes));
+}
+
+int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
+                size_t batch_bytes) {
+  const cpu::IeeeMode mode;
+  return cpu::sum(target, dtype, terms, count, elements, cpu::outgrows_cache(batch_bytes)) ? 1 : 0;
+}
+
+void tw_rows_drain() { cpu::drain_streams(); }

@@ -1,0 +1,106 @@
+#include "base/settings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+
+#include "base/error.hpp"
+#include "base/patience.hpp"
+#include "base/text.hpp"
+
+namespace tilewire {
+namespace {
+
+bool parse_at_least(int least, std::string_view value, std::optional<int>& result) {
+  result = parse_number<int>(value);
+  return result && *result >= least;
+}
+
+bool parse_bytes(std::string_view value, std::optional<uint64_t>& result) {
+  const size_t unit = std::string_view("KMGT").find(value.back());
+  const size_t shift = unit == std::string_view::npos ? 0 : 10 * (unit + 1);
+  if (shift != 0) value.remove_suffix(1);
+  const auto number = parse_number<uint64_t>(value);
+  if (!number || *number > (UINT64_MAX >> shift)) return false;
+  result = *number << shift;
+  return true;
+}
+
+bool parse_timeout(std::string_view value, Settings& settings) {
+  const double seconds = parse_number<double>(value).value_or(0);
+  if (std::isnan(seconds) || seconds <= 0) return false;
+  settings.timeout_ms = std::llround(std::clamp<double>(seconds * 1000, 1, kLongestTimeoutMs));
+  return true;
+}
+
+bool parse_transport(std::string_view value, Settings& settings) {
+  if (value == "ucx") {
+    settings.fault.emplace(TW_UNSUPPORTED,
+                           "TILEWIRE_TRANSPORT is ucx, but this version has only shm");
+  }
+  return value == "auto" || value == "shm";
+}
+
+bool parse_log(std::string_view value, Settings& settings) {
+  if (value == "info") settings.log = LogLevel::kInfo;
+  if (value == "debug") settings.log = LogLevel::kDebug;
+  return settings.log != LogLevel::kOff || value == "off";
+}
+
+using View = std::string_view;
+
+constexpr auto kSettings = std::to_array<Setting>({
+    {"TILEWIRE_TIMEOUT", "60",
+     "Seconds that any one wait may last, unless init is given a timeout.", false, parse_timeout},
+    {"TILEWIRE_TRANSPORT", "auto", "How ranks reach each other: auto or shm.", false,
+     parse_transport},
+    {"TILEWIRE_LOG", "off", "What goes to standard error: off, info or debug.", false, parse_log},
+    {"TILEWIRE_THREADS", "the rank's share of its cores",
+     "Threads for large batches, 1 or more. Affinity and the cgroup's quota still cap it.", false,
+     [](View value, Settings& s) { return parse_at_least(1, value, s.threads); }},
+    {"TILEWIRE_MEMORY_LIMIT", "the machine's or the cgroup's memory",
+     "Most shared memory for one rank of one communicator, in bytes; K, M, G or T may follow.",
+     false, [](View value, Settings& s) { return parse_bytes(value, s.memory_limit); }},
+    {"TILEWIRE_CACHE_LIMIT", "a quarter of memory, divided among the ranks",
+     "Most free shared memory that one rank keeps for reuse, in bytes; K, M, G or T may follow.",
+     false, [](View value, Settings& s) { return parse_bytes(value, s.cache_limit); }},
+    {"TILEWIRE_RANK", "from the launcher", "This process's rank, from 0, when joining by hand.",
+     false, [](View value, Settings& s) { return parse_at_least(0, value, s.rank); }},
+    {"TILEWIRE_SIZE", "from the launcher", "The number of ranks, when joining by hand.", false,
+     [](View value, Settings& s) { return parse_at_least(1, value, s.size); }},
+    {"TILEWIRE_TOKEN", "none", "Any secret text that names the job; equal on all its ranks.", true,
+     [](View value, Settings& s) { return !(s.token = value).empty(); }},
+    {"TILEWIRE_ROOT", "none", "Rank 0's host:port. On one host it only names the job.", false,
+     [](View value, Settings& s) { return !(s.root = value).empty(); }},
+    {"TILEWIRE_NOTIFY", "none",
+     "Set by tilewire run: the socket where a rank says that a peer's failure caused its own.",
+     false, [](View value, Settings& s) { return !(s.notify = value).empty(); }},
+    {"TILEWIRE_COUNTER_START", "0", "For tests: where all counters start, below 2^62.", false,
+     [](View value, Settings& s) {
+       s.counter_start = parse_number<uint64_t>(value).value_or(UINT64_MAX);
+       return s.counter_start >> 62 == 0;
+     }},
+});
+
+}  // namespace
+
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one
+  return value == nullptr ? "" : value;
+}
+
+std::span<const Setting> all_settings() { return kSettings; }
+
+Settings Settings::read() {
+  Settings settings;
+  for (const Setting& setting : kSettings) {
+    const std::string_view value = environment(setting.name);
+    if (value.empty() || setting.parse(value, settings) || settings.fault) continue;
+    settings.fault.emplace(TW_INVALID_ARGUMENT, fmt::format("{} is \"{}\", which is not valid. {}",
+                                                            setting.name, value, setting.help));
+  }
+  return settings;
+}
+
+}  // namespace tilewire

@@ -1,0 +1,47 @@
+// The TILEWIRE_* environment variables: one table declares, documents and parses them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/error.hpp"
+
+namespace tilewire {
+
+enum class LogLevel : uint8_t { kOff, kInfo, kDebug };
+
+struct Settings {
+  std::optional<int> rank;
+  std::optional<int> size;
+  std::string root;
+  std::string token;
+  std::string notify;
+  std::optional<int64_t> timeout_ms;
+  std::optional<int> threads;
+  std::optional<uint64_t> memory_limit;
+  std::optional<uint64_t> cache_limit;
+  uint64_t counter_start = 0;
+  LogLevel log = LogLevel::kOff;
+  std::optional<Failure> fault;  // the first malformed variable
+
+  // Reads the environment. An empty variable counts as unset.
+  static Settings read();
+};
+
+struct Setting {
+  const char* name;
+  const char* fallback;
+  const char* help;
+  bool secret;
+  bool (*parse)(std::string_view value, Settings& settings);  // false: malformed
+};
+
+std::span<const Setting> all_settings();
+
+// The value of any variable; empty if it is unset.
+std::string_view environment(const char* name);
+
+}  // namespace tilewire

@@ -1,0 +1,166 @@
+#include "bootstrap/invitation.hpp"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "base/error.hpp"
+#include "base/machine.hpp"
+#include "base/text.hpp"
+#include "bootstrap/socket.hpp"
+
+namespace tilewire {
+namespace {
+
+constexpr uint64_t kIdMagic = 0x65'72'69'77'65'6c'69'74;  // "tilewire"
+
+constexpr const char* kOneHost = "this version connects the ranks of one host only";
+
+struct Launcher {
+  const char* name;
+  const char* rank;
+  const char* size;
+  const char* local_size;          // the ranks on this host, where the launcher says
+  std::array<const char*, 3> job;  // together, unique among the jobs of a host
+  const char* required = nullptr;  // also set, or `rank` and `size` are another launcher's
+};
+
+// Innermost first: launchers nest, and their variables are inherited.
+constexpr auto kLaunchers = std::to_array<Launcher>({
+    {"tilewire", "TILEWIRE_RANK", "TILEWIRE_SIZE", nullptr, {}},
+    {"torchrun",
+     "RANK",
+     "WORLD_SIZE",
+     "LOCAL_WORLD_SIZE",
+     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+    {"Open MPI",
+     "OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_SIZE",
+     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2"}},
+    {"Hydra", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {}, "MPI_LOCALNRANKS"},
+    {"Slurm",
+     "SLURM_PROCID",
+     "SLURM_STEP_NUM_TASKS",
+     "SLURM_STEP_TASKS_PER_NODE",
+     {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+});
+
+const Launcher* find_launcher() {
+  const auto is_set = [](const char* name) { return !environment(name).empty(); };
+  const auto* found = std::ranges::find_if(kLaunchers, [&](const Launcher& launcher) {
+    return is_set(launcher.rank) && is_set(launcher.size) &&
+           (launcher.required == nullptr || is_set(launcher.required));
+  });
+  return found == kLaunchers.end() ? nullptr : found;
+}
+
+int number_from(const char* name) {
+  const auto number = parse_number<int>(environment(name));
+  if (!number) reject("{} is \"{}\", which is not a whole number", name, environment(name));
+  return *number;
+}
+
+// Hydra names no job, but a host's ranks all talk to one proxy process, which also starts them.
+pid_t hydra_proxy() {
+  ucred proxy{.pid = getppid(), .uid = 0, .gid = 0};
+  socklen_t length = sizeof(proxy);
+  getsockopt(parse_number<int>(environment("PMI_FD")).value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy,
+             &length);
+  return proxy.pid;
+}
+
+std::string job_name(const Launcher& launcher, const Settings& settings) {
+  std::string name = settings.root + settings.token;
+  for (const char* variable : launcher.job) {
+    if (variable != nullptr && !environment(variable).empty()) {
+      name += fmt::format(" {}={}", variable, environment(variable));
+    }
+  }
+  if (launcher.name == std::string_view("Hydra")) name += fmt::format(" {}", hydra_proxy());
+  return name;
+}
+
+void check_place(int rank, int size) {
+  if (size < 1 || size > kMaxRanks) reject("size is {}, but must be 1 to {}", size, kMaxRanks);
+  if (rank < 0 || rank >= size) {
+    reject("rank is {}, but the ranks of a world of {} run from 0 to {}", rank, size, size - 1);
+  }
+}
+
+}  // namespace
+
+UniqueId UniqueId::create() { return {kIdMagic, machine::host_id(), random_digest()}; }
+
+void excuse_to_launcher(const Settings& settings) {
+  if (settings.notify.empty() || !settings.rank) return;
+  send_datagram(settings.notify, std::to_string(*settings.rank));
+}
+
+const char* launcher_name() {
+  const Launcher* launcher = find_launcher();
+  return launcher == nullptr ? "none" : launcher->name;
+}
+
+Invitation Invitation::from_launcher(const Settings& settings) {
+  if (settings.rank.has_value() != settings.size.has_value()) {
+    throw settings.fault.value_or(
+        Failure(TW_INVALID_ARGUMENT,
+                "only one of TILEWIRE_RANK and TILEWIRE_SIZE is set; set both or neither"));
+  }
+  const Launcher* launcher = find_launcher();
+  if (launcher == nullptr) return {};
+  const int rank = number_from(launcher->rank);
+  const int size = number_from(launcher->size);
+  check_place(rank, size);
+  if (launcher->local_size != nullptr) {
+    const std::string_view here = environment(launcher->local_size);
+    if (!here.empty() && parse_number<int>(here) != size) {
+      fail(TW_UNSUPPORTED, "{} started {} ranks on several hosts ({} is {}), but {}",
+           launcher->name, size, launcher->local_size, here, kOneHost);
+    }
+  }
+  const std::string name = job_name(*launcher, settings);
+  if (name.empty() && size > 1) {
+    reject(
+        "{} and {} are set, but nothing names the job; set TILEWIRE_TOKEN to the same text on "
+        "every rank",
+        launcher->rank, launcher->size);
+  }
+  return {rank, size, digest(name)};
+}
+
+Invitation Invitation::from_id(const UniqueId& id, int rank, int size) {
+  check_place(rank, size);
+  if (id.magic != kIdMagic) reject("the unique id is not one that tilewire made");
+  if (id.host != machine::host_id()) {
+    fail(TW_UNSUPPORTED, "the unique id comes from another host or network namespace, but {}",
+         kOneHost);
+  }
+  return {rank, size, id.job};
+}
+
+Invitation Invitation::from_all_gather(
+    const std::function<void(const UniqueId&, UniqueId*)>& all_gather, int rank, int size) {
+  check_place(rank, size);
+  const UniqueId own = UniqueId::create();
+  std::vector<UniqueId> ids(size);
+  all_gather(own, ids.data());
+  if (ids[rank].job != own.job ||
+      std::ranges::any_of(ids, [](const UniqueId& id) { return id.magic != kIdMagic; })) {
+    reject("the all-gather did not return every rank's bytes in rank order");
+  }
+  for (int other = 0; other < size; ++other) {
+    if (ids[other].host != ids[0].host) {
+      fail(TW_UNSUPPORTED, "ranks 0 and {} are on different hosts or network namespaces, but {}",
+           other, kOneHost);
+    }
+  }
+  return {rank, size, ids[0].job};
+}
+
+}  // namespace tilewire

@@ -1,0 +1,286 @@
+#include "bootstrap/meeting.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "base/text.hpp"
+
+namespace tilewire {
+namespace {
+
+constexpr uint32_t kMagic = 0x65'72'69'77;
+
+// After a failure, rank 0 waits this much longer, to tell late ranks the cause too.
+constexpr int64_t kLatecomersNs = 2000 * kNsPerMs;
+// A rank that times out waits this much longer, to hear from rank 0 who is missing.
+constexpr int64_t kLastWordNs = 50 * kNsPerMs;
+// Between tries of what poll cannot wait for: rank 0's arrival, and room for more descriptors.
+constexpr int64_t kRetryNs = kNsPerMs;
+
+Failure lost(int rank) {
+  return {TW_PEER_LOST, fmt::format("rank {} left while the ranks were joining", rank), rank};
+}
+
+Failure blame(int rank, const Failure& failure) {
+  return {failure.status(), fmt::format("rank {}: {}", rank, failure.what())};
+}
+
+// What the others hear when this rank fails by itself.
+Failure for_others(int rank, const Failure& failure) {
+  if (failure.status() != TW_INTERRUPTED) return blame(rank, failure);
+  return {TW_ABORTED, fmt::format("rank {} was interrupted", rank)};
+}
+
+}  // namespace
+
+struct Meeting::Message {
+  uint32_t magic = kMagic;  // These two stay first in every version.
+  uint32_t protocol = kProtocol;
+  int32_t rank = 0;
+  int32_t size = 0;
+  uint32_t descriptors = 0;
+  tw_status status = TW_OK;
+  int32_t origin = -1;
+  FixedText<484> failure;
+  decltype(Letter::body) body{};
+
+  [[nodiscard]] auto bytes() const { return std::as_bytes(std::span(this, 1)); }
+  [[nodiscard]] auto bytes() { return std::as_writable_bytes(std::span(this, 1)); }
+
+  // What is wrong with it, given how many descriptors came along.
+  [[nodiscard]] std::optional<Failure> fault(size_t received, int receiver) const {
+    if (protocol != kProtocol) {
+      return Failure(TW_MISMATCH, fmt::format("the ranks run different versions of tilewire "
+                                              "(protocols {} and {})",
+                                              kProtocol, protocol));
+    }
+    if (status != TW_OK) return Failure(status, std::string(failure.view()), origin);
+    if (received == descriptors) return std::nullopt;
+    return blame(receiver, {TW_SYSTEM_ERROR,
+                            "cannot receive a descriptor: too many open files "
+                            "(raise the limit with ulimit -n)"});
+  }
+};
+
+Meeting::Meeting(const Invitation& invitation, const Patience& patience)
+    : invitation_(invitation), patience_(patience) {
+  if (invitation.size == 1) return;
+  // Made first, so that a rank that then runs out of descriptors can still say so.
+  socket_ = Socket::create();
+  if (invitation.rank == 0 && !socket_.listen(invitation.job)) {
+    reject(
+        "another rank 0 is waiting under this job's name; ranks must differ, and so must the "
+        "names of jobs that run at once");
+  }
+}
+
+std::vector<Letter> Meeting::all_gather(Letter own, const std::optional<Failure>& refusal) {
+  deadline_ns_ = now_ns() + patience_.timeout_ns;
+  auto letters = invitation_.rank == 0 ? lead(std::move(own), refusal) : follow(own, refusal);
+  met_ = true;
+  return letters;
+}
+
+Meeting::Message Meeting::message_of(int rank, const Letter& letter) const {
+  Message message;
+  message.rank = rank;
+  message.size = invitation_.size;
+  message.descriptors = letter.descriptors.size();
+  message.body = letter.body;
+  return message;
+}
+
+Meeting::Message Meeting::message_of(const Failure& failure) const {
+  Message message = message_of(invitation_.rank, {});
+  message.status = failure.status();
+  message.origin = failure.origin();
+  message.failure = decltype(message.failure)(failure.what());
+  return message;
+}
+
+bool Meeting::wait(std::span<pollfd> watched, int64_t longest_ns) {
+  const int64_t left = deadline_ns_ - now_ns();
+  if (left <= 0) return false;
+  const auto ms = static_cast<int>((std::min(left, longest_ns) + kNsPerMs - 1) / kNsPerMs);
+  if (poll(watched.data(), watched.size(), ms) <= 0 && patience_.interrupted()) {
+    fail(TW_INTERRUPTED, "interrupted");
+  }
+  return true;
+}
+
+// A closed socket is left for the next receive to find, behind whatever its peer said last.
+void Meeting::send(const Socket& socket, const Message& message, std::span<const Fd> descriptors) {
+  while (socket.send(message.bytes(), descriptors) == Socket::Result::kAgain) {
+    if (!wait({}, kRetryNs))
+      fail(TW_TIMEOUT, "a rank took no message for {:g} s", patience_.seconds());
+  }
+}
+
+// ---- Rank 0
+
+std::vector<Letter> Meeting::lead(Letter own, const std::optional<Failure>& refusal) {
+  std::vector<Letter> letters(invitation_.size);
+  letters[0] = std::move(own);
+  members_.resize(invitation_.size);
+  heard_.assign(invitation_.size, false);
+  heard_[0] = true;
+  if (refusal) note(blame(0, *refusal));
+  std::optional<Failure> interrupt;
+  try {
+    collect(letters);
+    // Closed before anyone goes on, so that the job's next meeting cannot reach this one.
+    socket_ = {};
+    for (int member = 1; member < invitation_.size && !failure_; ++member) {
+      for (int rank = 0; rank < invitation_.size; ++rank) {
+        send(members_[member], message_of(rank, letters[rank]), letters[rank].descriptors);
+      }
+    }
+  } catch (const Failure& failure) {
+    if (failure.status() == TW_INTERRUPTED) interrupt = failure;
+    note(for_others(0, failure));
+  }
+  if (!failure_) return letters;
+  socket_ = {};
+  const Message verdict = message_of(*failure_);
+  for (const auto* group : {&members_, &strangers_}) {
+    for (const Socket& socket : *group) {
+      if (socket) static_cast<void>(socket.send(verdict.bytes(), {}));
+    }
+  }
+  throw interrupt.value_or(*failure_);
+}
+
+void Meeting::collect(std::vector<Letter>& letters) {
+  while (std::ranges::count(heard_, false) != 0) {
+    std::vector<pollfd> watched{{socket_.fd(), POLLIN, 0}};
+    for (const auto* group : {&members_, &strangers_}) {
+      for (const Socket& socket : *group) {
+        if (socket) watched.push_back({socket.fd(), POLLIN, 0});
+      }
+    }
+    if (!wait(watched)) return note(timeout());
+    if (socket_ && watched[0].revents != 0) strangers_.push_back(socket_.accept());
+    for (int rank = 1; rank < invitation_.size; ++rank) hear(rank, letters);
+    for (Socket& stranger : strangers_) admit(stranger, letters);
+    std::erase_if(strangers_, [](const Socket& socket) { return !socket; });
+  }
+}
+
+void Meeting::admit(Socket& stranger, std::vector<Letter>& letters) {
+  if (!stranger) return;
+  Message hello;
+  std::vector<Fd> descriptors;
+  const Socket::Result result = stranger.receive(hello.bytes(), descriptors);
+  if (result == Socket::Result::kAgain) return;
+  if (result == Socket::Result::kClosed || hello.magic != kMagic) {
+    stranger = {};
+  } else if (hello.protocol != kProtocol) {
+    note(*hello.fault(0, 0));  // NOLINT(bugprone-unchecked-optional-access): that is a fault
+  } else if (hello.size != invitation_.size) {
+    note({TW_MISMATCH, fmt::format("rank 0 expects {} ranks, but rank {} expects {}",
+                                   invitation_.size, hello.rank, hello.size)});
+  } else if (hello.rank <= 0 || hello.rank >= invitation_.size || heard_[hello.rank]) {
+    note({TW_MISMATCH, fmt::format("two ranks claim to be rank {}", hello.rank)});
+  } else {
+    members_[hello.rank] = std::exchange(stranger, {});
+    file(hello, std::move(descriptors), letters);
+  }
+}
+
+void Meeting::hear(int rank, std::vector<Letter>& letters) {
+  if (!members_[rank]) return;
+  Message message;
+  std::vector<Fd> descriptors;
+  const Socket::Result result = members_[rank].receive(message.bytes(), descriptors);
+  if (result == Socket::Result::kDone) {
+    message.rank = rank;
+    file(message, std::move(descriptors), letters);
+  } else if (result == Socket::Result::kClosed) {
+    members_[rank] = {};
+    heard_[rank] = true;
+    note(lost(rank));
+  }
+}
+
+void Meeting::file(const Message& message, std::vector<Fd> descriptors,
+                   std::vector<Letter>& letters) {
+  heard_[message.rank] = true;
+  if (message.status == TW_TIMEOUT) {
+    deadline_ns_ = 0;  // Its deadline is everyone's.
+    note(timeout());
+  } else if (const auto fault = message.fault(descriptors.size(), 0)) {
+    note(*fault);
+  }
+  letters[message.rank] = {message.body, std::move(descriptors)};
+}
+
+void Meeting::note(const Failure& failure) {
+  if (failure_) return;
+  failure_ = failure;
+  const bool urgent = met_ || failure.status() == TW_ABORTED;
+  deadline_ns_ = std::min(deadline_ns_, now_ns() + (urgent ? 0 : kLatecomersNs));
+}
+
+Failure Meeting::timeout() const {
+  std::vector<int> missing;
+  for (int rank = 0; rank < invitation_.size; ++rank) {
+    if (!heard_[rank]) missing.push_back(rank);
+  }
+  return {TW_TIMEOUT, fmt::format("timed out ({:g} s) waiting for {} to join", patience_.seconds(),
+                                  missing.empty() ? "the ranks" : name_ranks(missing))};
+}
+
+// ---- The other ranks
+
+std::vector<Letter> Meeting::follow(const Letter& own, const std::optional<Failure>& refusal) {
+  if (!met_) connect();
+  if (refusal) {
+    send(socket_, message_of(blame(invitation_.rank, *refusal)), {});
+  } else {
+    send(socket_, message_of(invitation_.rank, own), own.descriptors);
+  }
+  std::vector<Letter> letters;
+  try {
+    while (std::cmp_less(letters.size(), invitation_.size)) letters.push_back(receive_letter());
+  } catch (const Failure& failure) {
+    const bool interrupted = failure.status() == TW_INTERRUPTED;
+    const Message news = message_of(interrupted ? for_others(invitation_.rank, failure) : failure);
+    static_cast<void>(socket_.send(news.bytes(), {}));
+    throw;
+  }
+  return letters;
+}
+
+void Meeting::connect() {
+  // Tries less often as the wait grows, so that a rank 0 that is late costs next to nothing.
+  const int64_t start = now_ns();
+  while (!socket_.connect(invitation_.job)) {
+    if (!wait({}, std::clamp((now_ns() - start) / 16, kRetryNs, kLongestSleepNs))) {
+      fail(TW_TIMEOUT, "timed out ({:g} s) waiting for rank 0 to join", patience_.seconds());
+    }
+  }
+}
+
+Letter Meeting::receive_letter() {
+  const Failure late(TW_TIMEOUT, fmt::format("timed out ({:g} s) waiting for rank 0 to answer",
+                                             patience_.seconds()));
+  for (bool overdue = false;;) {
+    Message message;
+    std::vector<Fd> descriptors;
+    const Socket::Result result = socket_.receive(message.bytes(), descriptors);
+    if (result == Socket::Result::kClosed) throw lost(0);
+    if (result == Socket::Result::kDone) {
+      if (const auto fault = message.fault(descriptors.size(), invitation_.rank))
+        throw Failure(*fault);
+      if (!overdue) return {message.body, std::move(descriptors)};
+    }
+    pollfd watched{socket_.fd(), POLLIN, 0};
+    if (wait({&watched, 1})) continue;
+    if (std::exchange(overdue, true)) throw Failure(late);
+    static_cast<void>(socket_.send(message_of(late).bytes(), {}));
+    deadline_ns_ = now_ns() + kLastWordNs;
+  }
+}
+
+}  // namespace tilewire

@@ -1,0 +1,128 @@
+#include "bootstrap/socket.hpp"
+
+#include <fmt/format.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <string>
+
+#include "base/error.hpp"
+
+namespace tilewire {
+namespace {
+
+constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+
+// Anyone can list abstract names, so this one does not give the job's away.
+std::string name_of(const Digest& job) {
+  return fmt::format("tilewire/{}/{:02x}", geteuid(),
+                     fmt::join(digest(std::as_bytes(std::span(job))), ""));
+}
+
+// Calls bind or connect with an abstract address.
+int with_address(int (*call)(int, const sockaddr*, socklen_t), int fd, const std::string& name) {
+  sockaddr_un address{};
+  address.sun_family = AF_UNIX;
+  const size_t length = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  return call(fd, reinterpret_cast<const sockaddr*>(&address),
+              offsetof(sockaddr_un, sun_path) + 1 + length);
+}
+
+// One message with room for its descriptors.
+struct Envelope {
+  Envelope(const std::byte* bytes, size_t size) : part{const_cast<std::byte*>(bytes), size} {
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  iovec part;
+  msghdr header{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(Socket::kMaxDescriptors * sizeof(int))> control{};
+};
+
+}  // namespace
+
+void send_datagram(const std::string& name, std::string_view text) {
+  const Fd fd = Fd::try_open([] { return socket(AF_UNIX, SOCK_DGRAM | kFlags, 0); });
+  if (fd && with_address(connect, fd.get(), name) == 0) {
+    send(fd.get(), text.data(), text.size(), MSG_NOSIGNAL);
+  }
+}
+
+Socket Socket::create() {
+  Socket result;
+  result.fd_ =
+      Fd::open("create a socket", [] { return socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0); });
+  return result;
+}
+
+bool Socket::listen(const Digest& job) const {
+  if (with_address(bind, fd(), name_of(job)) == 0 && ::listen(fd(), SOMAXCONN) == 0) return true;
+  if (errno != EADDRINUSE) fail_errno("listen for the other ranks");
+  return false;
+}
+
+Socket Socket::accept() const {
+  Socket result;
+  result.fd_ = Fd::try_open([this] { return accept4(fd(), nullptr, nullptr, kFlags); });
+  if (!result && errno != EAGAIN && errno != ECONNABORTED) fail_errno("accept another rank");
+  return result && result.peer_is_this_user() ? std::move(result) : Socket();
+}
+
+bool Socket::connect(const Digest& job) const {
+  if (with_address(::connect, fd(), name_of(job)) != 0) {
+    if (errno != ECONNREFUSED && errno != EAGAIN) fail_errno("connect to rank 0");
+    return false;
+  }
+  if (!peer_is_this_user()) fail(TW_SYSTEM_ERROR, "another user's process holds this job's name");
+  return true;
+}
+
+bool Socket::peer_is_this_user() const {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  return getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+Socket::Result Socket::send(std::span<const std::byte> message,
+                            std::span<const Fd> descriptors) const {
+  Envelope envelope(message.data(), message.size());
+  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(descriptors.size() * sizeof(int));
+  std::ranges::transform(descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)), &Fd::get);
+  envelope.header.msg_controllen =
+      descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size() * sizeof(int));
+  if (sendmsg(fd(), &envelope.header, MSG_NOSIGNAL) >= 0) return Result::kDone;
+  // ETOOMANYREFS: too many descriptors are in flight, until their receivers catch up.
+  if (errno == EAGAIN || errno == ETOOMANYREFS) return Result::kAgain;
+  if (errno != EPIPE && errno != ECONNRESET) fail_errno("send to another rank");
+  return Result::kClosed;
+}
+
+Socket::Result Socket::receive(std::span<std::byte> message, std::vector<Fd>& descriptors) const {
+  std::ranges::fill(message, std::byte{});
+  Envelope envelope(message.data(), message.size());
+  ssize_t length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  // A peer that closes with unread input causes one such error, ahead of its last messages.
+  if (length < 0 && errno == ECONNRESET) length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  if (length < 0 && errno == EAGAIN) return Result::kAgain;
+  if (length <= 0) return Result::kClosed;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+    const size_t count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    for (const int fd : std::span(reinterpret_cast<const int*>(CMSG_DATA(rights)), count)) {
+      descriptors.push_back(Fd::try_open([fd] { return fd; }));
+    }
+  }
+  return Result::kDone;
+}
+
+}  // namespace tilewire

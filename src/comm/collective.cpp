@@ -1,0 +1,156 @@
+#include "comm/collective.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/hash.hpp"
+#include "base/text.hpp"
+#include "tilewire/kernels/control.hpp"
+#include "tilewire/kernels/gather.hpp"
+
+namespace tilewire {
+namespace {
+
+namespace control = kernels::control;
+
+// What a rank says after a disagreement: its call or, with a status, why it refused.
+struct Statement {
+  tw_status status = TW_OK;
+  FixedText<1020> text;
+};
+
+Failure verdict(const std::vector<Statement>& statements, int self) {
+  // A rank that refused reports its own reason, and the others report the first.
+  if (statements[self].status != TW_OK) {
+    return {statements[self].status, std::string(statements[self].text.view())};
+  }
+  std::vector<std::pair<std::string_view, std::vector<int>>> calls;
+  for (int rank = 0; const Statement& statement : statements) {
+    if (statement.status != TW_OK) return {statement.status, std::string(statement.text.view())};
+    auto call = std::ranges::find(calls, statement.text.view(), [](auto& c) { return c.first; });
+    if (call == calls.end()) call = calls.insert(call, {statement.text.view(), {}});
+    call->second.push_back(rank++);
+  }
+  std::string message = "the ranks disagree";
+  for (const char* separator = ":"; const auto& [call, ranks] : calls) {
+    message +=
+        fmt::format("{} {} called {}", std::exchange(separator, ";"), name_ranks(ranks), call);
+  }
+  return {TW_MISMATCH, message};
+}
+
+// The ranks whose notice of exchange `sequence` has not come.
+std::vector<int> absent_ranks(const shm::Link& link, uint64_t sequence) {
+  std::vector<int> absent;
+  for (uint32_t rank = 0; rank < link.size(); ++rank) {
+    const auto* word = link.direct<uint64_t>(link.rank(), control::notice(rank, sequence));
+    // Relaxed: nothing else is read.
+    if (__atomic_load_n(word, __ATOMIC_RELAXED) != sequence)
+      absent.push_back(static_cast<int>(rank));
+  }
+  return absent;
+}
+
+}  // namespace
+
+Signature::Signature(std::string text) : text_(std::move(text)) {
+  std::memcpy(&hash_, digest(text_).data(), sizeof(hash_));
+}
+
+Collective::Collective(Communicator& comm) : comm_(comm) {
+  Health& health = comm.health();
+  if (health.broken() || health.peers_left()) {
+    health.check([](int /*peer*/, Health::Exit /*exit*/) { return true; });
+  }
+  // Acquire: pairs with the release in the destructor, for callers that change threads.
+  if (comm.in_collective_.exchange(true, std::memory_order_acquire)) {
+    reject(
+        "another thread is in a collective call on this communicator; make them one at a time, "
+        "or give each thread a communicator of its own");
+  }
+}
+
+Collective::~Collective() {
+  const shm::Link& link = comm_.link();
+  if (!comm_.health().broken()) {
+    // Relaxed: peers read it only after this rank's state word or its death, which order it.
+    __atomic_store_n(link.direct<uint64_t>(link.rank(), control::kFinished), sequence(),
+                     __ATOMIC_RELAXED);
+  }
+  comm_.in_collective_.store(false, std::memory_order_release);  // Pairs with the constructor.
+}
+
+uint64_t Collective::sequence() const {
+  return *comm_.link().direct<uint64_t>(comm_.link().rank(), control::kSequence);
+}
+
+Health::Matters Collective::unfinished() const {
+  return [this](int peer, Health::Exit /*exit*/) {
+    const auto* finished = comm_.link().direct<uint64_t>(peer, control::kFinished);
+    return __atomic_load_n(finished, __ATOMIC_RELAXED) < sequence();  // See the destructor.
+  };
+}
+
+Failure Collective::give_up(Wait& wait, kernels::Ending ending) {
+  const std::vector<int> absent = absent_ranks(comm_.link(), sequence());
+  const std::string awaited = absent.empty() ? "its own threads" : name_ranks(absent);
+  if (ending == kernels::Ending::kTimedOut) {
+    return comm_.health().fail(
+        {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for {}", comm_.rank(),
+                                 comm_.heritage().patience.seconds(), awaited)});
+  }
+  Failure failure = wait.give_up();
+  if (failure.status() != TW_TIMEOUT || absent.empty()) return failure;
+  return {TW_TIMEOUT, fmt::format("{} while rank {} was waiting for {}", failure.what(),
+                                  comm_.rank(), awaited)};
+}
+
+bool Collective::exchange(const kernels::Notice& notice, void* bodies) {
+  kernels::Outcome outcome{};
+  launch<kernels::Gather<shm::Link>>({notice, bodies, &outcome}, 0);
+  return outcome == kernels::Outcome::kDone;
+}
+
+void Collective::barrier() {
+  static const Signature kSignature("barrier");
+  if (!exchange({kSignature.hash(), nullptr, 0}, nullptr)) explain(kSignature.text());
+}
+
+void Collective::refuse(const Failure& reason) {
+  exchange({kernels::kRefusal, nullptr, 0}, nullptr);
+  confess(reason.status(), fmt::format("rank {}: {}", comm_.rank(), reason.what()));
+}
+
+void Collective::explain(std::string_view call) { confess(TW_OK, call); }
+
+void Collective::confess(tw_status status, std::string_view reason) {
+  static const Signature kSignature("explanation");
+  std::vector<Statement> statements(comm_.size());
+  exchange(kSignature.hash(), Statement{status, decltype(Statement::text)(reason)},
+           statements.data());
+  throw verdict(statements, comm_.rank());
+}
+
+void Collective::wait_elsewhere(std::span<const int> members,
+                                const std::function<void(const Patience&)>& work) {
+  Wait wait(comm_, unfinished());
+  const auto should_stop = [](void* context) -> int {
+    static_cast<Wait*>(context)->woke();
+    return static_cast<Wait*>(context)->stopped(true) ? 1 : 0;
+  };
+  try {
+    work({comm_.heritage().patience.timeout_ns, should_stop, &wait});
+  } catch (const Failure& failure) {
+    const tw_status status = failure.status();
+    if (wait.interrupted() || wait.stopped(true)) throw wait.give_up();
+    if (status == TW_PEER_LOST) {
+      const int rank = members[failure.origin()];
+      throw comm_.health().fail_for_peer({status, fmt::format("rank {} is lost", rank), rank});
+    }
+    if (status == TW_TIMEOUT || status == TW_ABORTED) throw comm_.health().fail(failure);
+    throw;
+  }
+}
+
+}  // namespace tilewire

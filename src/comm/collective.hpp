@@ -1,0 +1,106 @@
+// The frame of every collective call: one at a time, and the same verdict on every rank.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "base/error.hpp"
+#include "comm/communicator.hpp"
+#include "comm/wait.hpp"
+#include "tilewire/kernels/exchange.hpp"
+
+namespace tilewire {
+
+// A call and its parameters. Ranks compare the hash, and swap the text only if that differs.
+class Signature {
+ public:
+  explicit Signature(std::string text);
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+  // `variant` tells apart calls that share the text.
+  [[nodiscard]] uint64_t hash(uint64_t variant = 0) const { return ((hash_ + variant) << 1) | 1; }
+
+ private:
+  std::string text_;
+  uint64_t hash_ = 0;
+};
+
+class Collective {
+ public:
+  // Fails, on this rank alone, if the communicator is broken or in another thread's call.
+  explicit Collective(Communicator& comm);
+  Collective(const Collective&) = delete;
+  Collective& operator=(const Collective&) = delete;
+  ~Collective();
+
+  [[nodiscard]] Communicator& comm() const { return comm_; }
+
+  // The number of the latest exchange: equal on all ranks, and never repeated.
+  [[nodiscard]] uint64_t sequence() const;
+
+  // Runs local work that an exchange will follow. If it throws, the call fails on every rank.
+  template <class Work>
+  auto prepare(Work work) {
+    try {
+      return work();
+    } catch (const std::exception&) {
+      refuse(Failure::current());
+    }
+  }
+
+  // Stands in for the next exchange, and fails the call on every rank.
+  [[noreturn]] void refuse(const Failure& reason);
+
+  // Every rank calls one of these after an exchange that did not agree: `explain` with what it was
+  // doing, or `confess` with why it refused.
+  [[noreturn]] void explain(std::string_view call);
+  [[noreturn]] void confess(tw_status status, std::string_view reason);
+
+  // Runs a kernel on this rank's cores. Throws only if the communicator breaks.
+  template <class Kernel>
+  void launch(const typename Kernel::Args& args, size_t batch_bytes) {
+    Wait wait(comm_, unfinished());
+    std::optional<Failure> failure;
+    const bool finished = comm_.device().launch<Kernel>(
+        comm_.link(), args, batch_bytes, wait, comm_.heritage().patience.timeout_ns,
+        [&](kernels::Ending ending) { failure = give_up(wait, ending); });
+    if (failure) throw Failure(*failure);
+    if (!finished || wait.interrupted()) throw wait.give_up();
+  }
+
+  void barrier();
+
+  // Every rank's `own`, by rank.
+  template <class T>
+  std::vector<T> all_gather(const Signature& signature, const T& own) {
+    std::vector<T> all = prepare([&] { return std::vector<T>(comm_.size()); });
+    if (!exchange(signature.hash(), own, all.data())) explain(signature.text());
+    return all;
+  }
+
+  // Runs `work`, which waits for `members` by other means, under this communicator's supervision.
+  void wait_elsewhere(std::span<const int> members,
+                      const std::function<void(const Patience&)>& work);
+
+ private:
+  template <class T>
+  bool exchange(uint64_t signature, const T& own, T* all) {
+    static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= kernels::control::kBodyBytes);
+    return exchange({signature, &own, sizeof(T)}, all);
+  }
+  bool exchange(const kernels::Notice& notice, void* bodies);
+
+  // The peers that left before they had finished this call.
+  [[nodiscard]] Health::Matters unfinished() const;
+  Failure give_up(Wait& wait, kernels::Ending ending);
+
+  Communicator& comm_;
+};
+
+}  // namespace tilewire

@@ -1,0 +1,63 @@
+#include "comm/communicator.hpp"
+
+#include <utility>
+
+#include "tilewire/kernels/control.hpp"
+
+namespace tilewire {
+
+Communicator::Communicator(Parts parts)
+    : heritage_(std::move(parts.heritage)),
+      link_(parts.link),
+      peer_mappings_(std::move(parts.peer_mappings)),
+      arena_(std::move(parts.arena)),
+      health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings),
+      device_(heritage_.budget, link_.bell(link_.rank())) {
+  *link_.direct<uint64_t>(link_.rank(), kernels::control::kSequence) =
+      heritage_.settings.counter_start;
+}
+
+Communicator::~Communicator() {
+  health_.leave();
+  sweep();
+  for (const Retired& retired : retired_) retired.block.abandon();
+  arena_->stop_caching();
+}
+
+void Communicator::check() {
+  health_.check([](int /*peer*/, Health::Exit exit) { return exit != Health::Exit::kClosed; });
+}
+
+void Communicator::abort() { health_.fail({TW_ABORTED, fmt::format("rank {} aborted", rank())}); }
+
+shm::Block Communicator::allocate(size_t bytes) {
+  shm::Block block = arena_->allocate(bytes);
+  // Checked afterwards: a call that fails breaks the communicator before it frees its blocks.
+  if (health_.broken()) check();
+  return block;
+}
+
+void Communicator::trim() {
+  sweep();
+  arena_->trim();
+}
+
+void Communicator::retire(shm::Block block, std::function<bool(int)> done_with) {
+  {
+    const std::scoped_lock lock(retired_mutex_);
+    retired_.push_back({std::move(block), std::move(done_with)});
+  }
+  sweep();
+}
+
+void Communicator::sweep() {
+  const std::scoped_lock lock(retired_mutex_);
+  std::erase_if(retired_, [this](const Retired& retired) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (!retired.done_with(peer) && !health_.has_closed(peer)) return false;
+    }
+    return true;
+  });
+}
+
+}  // namespace tilewire

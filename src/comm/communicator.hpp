@@ -1,0 +1,85 @@
+// One rank's part in a group of ranks: its arena, its links to the peers, its cores, its health.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/patience.hpp"
+#include "base/settings.hpp"
+#include "comm/health.hpp"
+#include "devices/cpu/device.hpp"
+#include "transports/shm/arena.hpp"
+#include "transports/shm/link.hpp"
+
+namespace tilewire {
+
+// What a communicator passes on to those split from it.
+struct Heritage {
+  Settings settings;
+  Patience patience;
+  cpu::Budget budget;
+};
+
+class Communicator {
+ public:
+  struct Parts {
+    Heritage heritage;
+    shm::Link link;
+    std::vector<shm::Mapping> peer_mappings;
+    std::shared_ptr<shm::Arena> arena;
+    Fd own_lifeline;
+    std::vector<Fd> lifelines;
+  };
+
+  explicit Communicator(Parts parts);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  [[nodiscard]] int rank() const { return static_cast<int>(link_.rank()); }
+  [[nodiscard]] int size() const { return static_cast<int>(link_.size()); }
+  [[nodiscard]] const Heritage& heritage() const { return heritage_; }
+  [[nodiscard]] const shm::Link& link() const { return link_; }
+  [[nodiscard]] shm::Arena& arena() const { return *arena_; }
+  [[nodiscard]] Health& health() { return health_; }
+  [[nodiscard]] cpu::Device& device() { return device_; }
+
+  // Fails if the communicator is broken, or a peer has died or given up.
+  void check();
+  void abort();
+
+  // For the caller. A broken communicator gives out nothing: peers may still write what it freed.
+  shm::Block allocate(size_t bytes);
+  void trim();
+
+  // Keeps a block that peers may still use until `done_with(peer)` holds for each, or it has
+  // closed.
+  void retire(shm::Block block, std::function<bool(int peer)> done_with);
+  // Recycles the retired blocks that no peer can use any more.
+  void sweep();
+
+ private:
+  friend class Collective;
+
+  struct Retired {
+    shm::Block block;
+    std::function<bool(int)> done_with;
+  };
+
+  Heritage heritage_;
+  shm::Link link_;
+  std::vector<shm::Mapping> peer_mappings_;
+  std::shared_ptr<shm::Arena> arena_;
+  Health health_;
+  cpu::Device device_;
+  std::atomic<bool> in_collective_{false};
+
+  std::mutex retired_mutex_;
+  std::vector<Retired> retired_;
+};
+
+}  // namespace tilewire

@@ -1,0 +1,156 @@
+#include "comm/health.hpp"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "base/thread.hpp"
+#include "bootstrap/invitation.hpp"
+#include "tilewire/kernels/control.hpp"
+
+namespace tilewire {
+namespace {
+
+// A state word is 0, kClosed, or the status that broke the communicator and the rank it came from.
+constexpr uint64_t kClosed = UINT64_MAX;
+
+uint64_t state_word(tw_status status, int origin) {
+  return (static_cast<uint64_t>(origin) << 32) | static_cast<uint32_t>(status);
+}
+
+Failure lost(int rank, const char* how) {
+  return {TW_PEER_LOST, fmt::format("rank {} is lost: {}", rank, how), rank};
+}
+
+}  // namespace
+
+Health::Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings)
+    : link_(link),
+      own_lifeline_(std::move(own_lifeline)),
+      lifelines_(std::move(lifelines)),
+      settings_(std::move(settings)),
+      log_(settings_.log, static_cast<int>(link.rank())) {
+  if (link.size() == 1) return;
+  departed_.reserve(link.size());
+  watcher_ = start_thread("tilewire-watch", [this] { watch(); });
+}
+
+Health::~Health() {
+  leave();
+  if (watcher_.joinable()) watcher_.join();
+}
+
+// Ends on the byte in this rank's own lifeline: after that, no news of peers changes anything.
+void Health::watch() {
+  std::vector<pollfd> watched;
+  watched.reserve(lifelines_.size());
+  for (const Fd& lifeline : lifelines_) watched.push_back({lifeline.get(), POLLIN, 0});
+  while (watched[link_.rank()].revents == 0) {
+    if (poll(watched.data(), watched.size(), -1) <= 0) continue;
+    for (size_t peer = 0; peer < watched.size(); ++peer) {
+      if (watched[peer].revents == 0 || peer == link_.rank()) continue;
+      watched[peer].fd = -1;
+      const std::scoped_lock lock(mutex_);
+      departed_.push_back(static_cast<int>(peer));
+      peers_left_.store(true, std::memory_order_relaxed);  // The fence below orders it.
+    }
+    Bell::fence();
+    link_.bell(link_.rank()).ring();
+  }
+}
+
+uint64_t Health::state_of(int rank) const {
+  // Acquire: pairs with the store in announce, so what the rank had finished is visible too.
+  return __atomic_load_n(link_.direct<uint64_t>(rank, kernels::control::kState), __ATOMIC_ACQUIRE);
+}
+
+bool Health::has_closed(int peer) const { return state_of(peer) == kClosed; }
+
+bool Health::alone() const {
+  const std::scoped_lock lock(mutex_);
+  return departed_.size() + 1 == link_.size();
+}
+
+std::optional<Failure> Health::blame(const Matters& matters) const {
+  const auto how_lost = [this](int rank) {
+    return lost(rank, state_of(rank) == kClosed ? "it closed the communicator before doing its part"
+                                                : "its process ended");
+  };
+  std::unique_lock lock(mutex_);
+  const std::vector<int> departed = departed_;
+  lock.unlock();
+  std::optional<Failure> closed;  // The last resort: closing is often only the answer to a failure.
+  for (const int peer : departed) {
+    const uint64_t state = state_of(peer);
+    if (state == kClosed) {
+      if (!closed && matters(peer, Exit::kClosed)) closed = how_lost(peer);
+    } else if (state == 0) {
+      if (matters(peer, Exit::kDied)) return how_lost(peer);
+    } else if (matters(peer, Exit::kGaveUp)) {
+      const auto origin = static_cast<int>(state >> 32);
+      switch (static_cast<tw_status>(state & UINT32_MAX)) {
+        case TW_PEER_LOST:
+          return how_lost(origin);
+        case TW_TIMEOUT:
+          return Failure(TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin);
+        case TW_INTERRUPTED:
+          return Failure(TW_ABORTED, fmt::format("rank {} was interrupted", origin), origin);
+        default:
+          return Failure(TW_ABORTED, fmt::format("rank {} aborted", origin), origin);
+      }
+    }
+  }
+  return closed;
+}
+
+Failure Health::fail(const Failure& cause) {
+  const int origin = cause.origin() >= 0 ? cause.origin() : static_cast<int>(link_.rank());
+  if (!broken()) log_(LogLevel::kInfo, "the communicator is broken: {}", cause.what());
+  announce(cause, state_word(cause.status(), origin));
+  return this->cause();
+}
+
+Failure Health::fail_for_peer(const Failure& cause) {
+  if (!broken()) excuse_to_launcher(settings_);
+  return fail(cause);
+}
+
+void Health::leave() { announce({TW_ABORTED, "the communicator was closed"}, kClosed); }
+
+void Health::announce(const Failure& cause, uint64_t state) {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) return;
+  failure_ = cause;
+  // Release: pairs with the acquire in state_of.
+  __atomic_store_n(link_.direct<uint64_t>(link_.rank(), kernels::control::kState), state,
+                   __ATOMIC_RELEASE);
+  broken_.store(true, std::memory_order_relaxed);
+  // Also keeps the state ahead of whatever the caller writes next. Pairs with finish_loads in
+  // Combine::owners_held_still.
+  Bell::fence();
+  link_.bell(link_.rank()).ring();
+  // Cannot fail or raise SIGPIPE: the pipe is empty, and this rank holds a read end.
+  [[maybe_unused]] const ssize_t written = write(own_lifeline_.get(), "!", 1);
+}
+
+Failure Health::cause() const {
+  const std::scoped_lock lock(mutex_);
+  const Failure& first = *failure_;  // NOLINT(bugprone-unchecked-optional-access): it is broken
+  // Only the call that saw an interrupt reports it as one.
+  return first.status() == TW_INTERRUPTED ? Failure(TW_ABORTED, "a wait was interrupted") : first;
+}
+
+void Health::check(const Matters& matters) {
+  if (broken()) {
+    const Failure first = cause();
+    throw Failure(
+        first.status(),
+        fmt::format("the communicator is broken and can only be closed ({})", first.what()),
+        first.origin());
+  }
+  if (!peers_left()) return;
+  if (const auto cause = blame(matters)) throw fail_for_peer(*cause);
+}
+
+}  // namespace tilewire

@@ -1,0 +1,171 @@
+#include "comm/join.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "base/machine.hpp"
+#include "bootstrap/meeting.hpp"
+#include "comm/collective.hpp"
+#include "tilewire/kernels/control.hpp"
+#include "transports/shm/segment.hpp"
+
+namespace tilewire {
+namespace {
+
+constexpr int64_t kDefaultTimeoutMs = 60'000;
+
+// What each rank's letter says. Its segment and its lifeline come with it.
+struct Profile {
+  uint64_t arena_bytes = 0;
+  uint64_t counter_start = 0;
+  cpu::Allowance allowance;
+};
+static_assert(sizeof(Profile) <= sizeof(Letter::body));
+
+template <class Action>
+void attempt(std::optional<Failure>& failure, Action action) {
+  if (failure) return;
+  try {
+    action();
+  } catch (const std::exception&) {
+    failure = Failure::current();
+  }
+}
+
+class Joiner {
+ public:
+  // `inherited` is a parent's budget, which already allows for ranks outside the new group.
+  Joiner(const Invitation& invitation, Heritage heritage, bool inherited)
+      : rank_(invitation.rank),
+        size_(invitation.size),
+        heritage_(std::move(heritage)),
+        inherited_(inherited) {}
+
+  std::shared_ptr<Communicator> meet(Meeting& meeting, std::optional<Failure> failure) {
+    Letter own;
+    attempt(failure, [&] { own = introduce(); });
+    std::vector<Letter> letters = meeting.all_gather(std::move(own), failure);
+    std::shared_ptr<Communicator> comm;
+    attempt(failure, [&] { comm = assemble(letters); });
+    letters.clear();
+    meeting.all_gather({}, failure);
+    const cpu::Budget& budget = heritage_.budget;
+    log()(LogLevel::kInfo, "joined {} ranks over shared memory; {} thread(s) on {:.2g} core(s), {}",
+          size_, budget.threads, budget.cores, cpu::instruction_set());
+    return comm;
+  }
+
+ private:
+  [[nodiscard]] Log log() const { return {heritage_.settings.log, rank_}; }
+
+  Letter introduce() {
+    const Settings& settings = heritage_.settings;
+    memory_bytes_ = machine::memory_bytes();
+    const Profile profile{
+        shm::affordable_bytes(settings.memory_limit.value_or(memory_bytes_), size_),
+        settings.counter_start,
+        {machine::cores(), machine::core_quota(),
+         static_cast<uint32_t>(settings.threads.value_or(0))}};
+    Letter letter;
+    std::memcpy(letter.body.data(), &profile, sizeof(profile));
+    letter.descriptors.push_back(shm::create_segment(profile.arena_bytes));
+    std::tie(letter.descriptors.emplace_back(), own_lifeline_) = Fd::pipe();
+    return letter;
+  }
+
+  std::shared_ptr<Communicator> assemble(std::vector<Letter>& letters) {
+    std::vector<Profile> profiles(size_);
+    std::vector<cpu::Allowance> allowances;
+    std::vector<int> segments;
+    std::vector<Fd> lifelines;
+    for (int rank = 0; rank < size_; ++rank) {
+      std::memcpy(static_cast<void*>(&profiles[rank]), letters[rank].body.data(), sizeof(Profile));
+      allowances.push_back(profiles[rank].allowance);
+      segments.push_back(letters[rank].descriptors.at(0).get());
+      lifelines.push_back(std::move(letters[rank].descriptors.at(1)));
+    }
+    if (!inherited_) heritage_.budget = cpu::Budget::of(allowances, rank_);
+    heritage_.settings.counter_start = profiles[0].counter_start;
+
+    // Every rank maps every arena, so the poorest rank sets the size of all.
+    const size_t bytes = std::ranges::min(profiles, {}, &Profile::arena_bytes).arena_bytes;
+    const size_t head_bytes = kernels::control::bytes(size_);
+    if (bytes < head_bytes) {
+      fail(TW_OUT_OF_MEMORY,
+           "needs {} MiB of shared memory to start, but some rank's limits allow "
+           "{} MiB (see TILEWIRE_MEMORY_LIMIT, ulimit -v and ulimit -f)",
+           kernels::round_up(head_bytes, shm::kChunkBytes) >> 20, bytes >> 20);
+    }
+    std::vector<shm::Mapping> mappings = shm::map_segments(segments, bytes);
+    const shm::Link link(mappings[0].data(), bytes, rank_, size_);
+    auto arena = std::make_shared<shm::Arena>(
+        std::move(letters[rank_].descriptors[0]), std::move(mappings[rank_]), head_bytes,
+        heritage_.settings.cache_limit.value_or(memory_bytes_ / 4 / size_), log());
+    return std::make_shared<Communicator>(
+        Communicator::Parts{heritage_, link, std::move(mappings), std::move(arena),
+                            std::move(own_lifeline_), std::move(lifelines)});
+  }
+
+  int rank_;
+  int size_;
+  Heritage heritage_;
+  bool inherited_;
+  size_t memory_bytes_ = 0;
+  Fd own_lifeline_;
+};
+
+}  // namespace
+
+std::shared_ptr<Communicator> join(const std::function<Invitation(const Settings&)>& invite,
+                                   Patience patience) {
+  // A rank with a malformed setting still comes to the meeting, to tell the others.
+  const Settings settings = Settings::read();
+  if (patience.timeout_ns == 0) {
+    patience.timeout_ns = settings.timeout_ms.value_or(kDefaultTimeoutMs) * kNsPerMs;
+  }
+  const Invitation invitation = invite(settings);
+  try {
+    Meeting meeting(invitation, patience);
+    return Joiner(invitation, {settings, patience, {}}, false).meet(meeting, settings.fault);
+  } catch (const Failure& failure) {
+    if (failure.status() == TW_PEER_LOST || failure.status() == TW_ABORTED) {
+      excuse_to_launcher(settings);
+    }
+    throw;
+  }
+}
+
+std::shared_ptr<Communicator> split(Collective& call, int color, int key) {
+  struct Wish {
+    int color;
+    int key;
+    Digest job;  // The group takes its first member's.
+  };
+  static const Signature kSignature("split");
+  Communicator& parent = call.comm();
+  const Wish own = call.prepare([&] { return Wish{color, key, random_digest()}; });
+  const std::vector<Wish> wishes = call.all_gather(kSignature, own);
+  if (color < 0) return nullptr;
+
+  std::vector<int> members;
+  for (int rank = 0; rank < parent.size(); ++rank) {
+    if (wishes[rank].color == color) members.push_back(rank);
+  }
+  std::ranges::stable_sort(members, {}, [&](int rank) { return wishes[rank].key; });
+  const Invitation invitation{
+      static_cast<int>(std::ranges::find(members, parent.rank()) - members.begin()),
+      static_cast<int>(members.size()), wishes[members[0]].job};
+
+  std::shared_ptr<Communicator> part;
+  call.wait_elsewhere(members, [&](const Patience& patience) {
+    Meeting meeting(invitation, patience);
+    part = Joiner(invitation, parent.heritage(), true).meet(meeting, std::nullopt);
+  });
+  return part;
+}
+
+}  // namespace tilewire

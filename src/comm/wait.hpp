@@ -1,0 +1,49 @@
+// What ends a wait of a communicator's, other than success.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "comm/communicator.hpp"
+#include "devices/cpu/core.hpp"
+
+namespace tilewire {
+
+class Wait final : public cpu::Supervisor {
+ public:
+  // `matters` says which peers' departures doom this wait.
+  Wait(Communicator& comm, Health::Matters matters) : comm_(comm), matters_(std::move(matters)) {}
+
+  bool stopped(bool leader) override {
+    Health& health = comm_.health();
+    if (health.broken()) return true;
+    if (!leader || !health.peers_left()) return false;
+    blame_ = health.blame(matters_);
+    return blame_.has_value();
+  }
+
+  void woke() override {
+    if (interrupted_ || !comm_.heritage().patience.interrupted()) return;
+    interrupted_ = true;
+    comm_.health().fail(interruption());
+  }
+
+  // An interrupt fails the call even if the wait then ended well: the caller has an error pending.
+  [[nodiscard]] bool interrupted() const { return interrupted_; }
+
+  // After stopped(): breaks the communicator, if nothing has yet, and returns why.
+  Failure give_up() {
+    if (interrupted_) return interruption();
+    return blame_ ? comm_.health().fail_for_peer(*blame_) : comm_.health().cause();
+  }
+
+ private:
+  static Failure interruption() { return {TW_INTERRUPTED, "interrupted"}; }
+
+  Communicator& comm_;
+  Health::Matters matters_;
+  std::optional<Failure> blame_;
+  bool interrupted_ = false;
+};
+
+}  // namespace tilewire

@@ -1,0 +1,156 @@
+#include "comm/window.hpp"
+
+#include <cstring>
+#include <utility>
+
+#include "comm/wait.hpp"
+#include "devices/cpu/core.hpp"
+
+namespace tilewire {
+namespace {
+
+constexpr int kMaxSignals = 1024;
+
+}  // namespace
+
+Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size_t bytes,
+               int signals)
+    : comm_(comm), bytes_(bytes) {
+  const Signature signature = call.prepare([&] {
+    if (signals < 1 || signals > kMaxSignals) {
+      reject("signals is {}, but must be 1 to {}", signals, kMaxSignals);
+    }
+    board_ = {comm->link().size(), static_cast<uint32_t>(signals) + 1};
+    const uint64_t start = comm->heritage().settings.counter_start;
+    sent_.assign(size_t{board_.ranks} * board_.signals, start);
+    comm->sweep();
+    block_ = comm->arena().allocate(bytes > SIZE_MAX / 2 ? bytes : board_.bytes() + bytes);
+    std::memset(data(), 0, bytes);
+    for (size_t word = 0; word < board_.bytes(); word += kernels::kLineBytes) {
+      *kernels::at<uint64_t>(block_.data(), word) = start;
+    }
+    return Signature(fmt::format("window(bytes={}, signals={})", bytes, signals));
+  });
+  offsets_ = call.all_gather(signature, block_.offset());
+}
+
+Window::~Window() {
+  const std::shared_ptr<Communicator> comm = comm_.lock();
+  if (!comm) {
+    if (board_.ranks > 1) block_.abandon();
+    return;
+  }
+  for (uint32_t peer = 0; peer < board_.ranks; ++peer) raise(*comm, peer, farewell());
+  const auto said_farewell = [counters = block_.data(), board = board_, signal = farewell(),
+                              start = comm->heritage().settings.counter_start](int peer) {
+    // Pairs with the release in raise: the peer's last put has landed.
+    return cpu::Core::acquire(kernels::at<uint64_t>(counters, board.word(peer, signal))) != start;
+  };
+  try {
+    comm->retire(block_, said_farewell);
+  } catch (const std::bad_alloc&) {
+    block_.abandon();
+  }
+}
+
+std::shared_ptr<Communicator> Window::open_comm() const {
+  std::shared_ptr<Communicator> comm = comm_.lock();
+  if (!comm) reject("the window's communicator is closed");
+  return comm;
+}
+
+void Window::check_peer(int peer) const {
+  if (peer < 0 || std::cmp_greater_equal(peer, board_.ranks)) {
+    reject("peer is {}, but the ranks run from 0 to {}", peer, board_.ranks - 1);
+  }
+}
+
+void Window::check_signal(int signal) const {
+  if (signal < 0 || std::cmp_greater_equal(signal, farewell())) {
+    reject("signal is {}, but the window's signals run from 0 to {}", signal, farewell() - 1);
+  }
+}
+
+// A peer that closed has left its part in place, so that alone fails nothing.
+std::shared_ptr<Communicator> Window::reach(int peer) const {
+  check_peer(peer);
+  std::shared_ptr<Communicator> comm = open_comm();
+  comm->health().check([peer](int other, Health::Exit exit) {
+    return exit == Health::Exit::kGaveUp || (other == peer && exit == Health::Exit::kDied);
+  });
+  return comm;
+}
+
+char* Window::locate(Communicator& comm, int peer, size_t offset, const void* local,
+                     size_t bytes) const {
+  if (offset > bytes_ || bytes > bytes_ - offset) {
+    reject("{} bytes at offset {} do not fit in a window of {} bytes", bytes, offset, bytes_);
+  }
+  if (local == nullptr && bytes != 0) reject("the local address is NULL");
+  return comm.link().direct(peer, offsets_[peer] + board_.bytes() + offset);
+}
+
+void Window::put(int peer, size_t offset, const void* source, size_t bytes) {
+  const auto comm = reach(peer);
+  char* target = locate(*comm, peer, offset, source, bytes);
+  if (bytes != 0) std::memmove(target, source, bytes);  // A rank may put within its own part.
+}
+
+void Window::get(int peer, size_t offset, void* target, size_t bytes) {
+  const auto comm = reach(peer);
+  const char* source = locate(*comm, peer, offset, target, bytes);
+  if (bytes != 0) std::memmove(target, source, bytes);
+}
+
+void Window::signal(int peer, int signal) {
+  check_signal(signal);
+  raise(*reach(peer), peer, signal);
+}
+
+void Window::put_signal(int peer, size_t offset, const void* source, size_t bytes, int signal) {
+  check_signal(signal);
+  put(peer, offset, source, bytes);
+  raise(*open_comm(), peer, signal);
+}
+
+void Window::raise(Communicator& comm, uint32_t peer, uint32_t signal) {
+  cpu::Launch launch;
+  cpu::Core core(launch, 0, nullptr);
+  const shm::Link& link = comm.link();
+  {
+    const std::scoped_lock lock(sent_mutex_);
+    link.signal(core, peer, offsets_[peer] + board_.word(link.rank(), signal),
+                ++sent_[(size_t{peer} * board_.signals) + signal]);
+  }
+  link.wake(core, {peer, peer + 1});
+}
+
+uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) {
+  const bool any = peer == kAnyPeer;
+  if (!any) check_peer(peer);
+  check_signal(signal);
+  const std::shared_ptr<Communicator> comm = open_comm();
+  if (comm->health().broken()) comm->check();
+  if (timeout_ns == 0) timeout_ns = comm->heritage().patience.timeout_ns;
+
+  Wait wait(*comm, [&self = *comm, peer](int other, Health::Exit exit) {
+    if (exit == Health::Exit::kGaveUp || other == peer) return true;
+    if (peer != kAnyPeer) return false;
+    return exit == Health::Exit::kDied || self.health().alone();
+  });
+  const auto first = static_cast<uint32_t>(any ? 0 : peer);
+  kernels::AwaitSignals kernel(block_.data(), board_, {first, any ? board_.ranks : first + 1},
+                               signal, comm->heritage().settings.counter_start, count);
+  cpu::Launch launch = comm->device().solo(wait, timeout_ns);
+  cpu::Core core(launch, 0, nullptr);
+  const kernels::Ending ending = kernels::run(core, kernel, timeout_ns);
+  if (ending == kernels::Ending::kStopped || wait.interrupted()) throw wait.give_up();
+  if (ending == kernels::Ending::kTimedOut) {
+    fail(TW_TIMEOUT, "rank {} timed out ({:g} s): signal {} from {} has reached {} of {}",
+         comm->rank(), Patience{timeout_ns}.seconds(), signal,
+         any ? "all ranks" : name_ranks({peer}), kernel.seen(), count);
+  }
+  return kernel.seen();
+}
+
+}  // namespace tilewire

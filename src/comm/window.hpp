@@ -1,0 +1,58 @@
+// Symmetric memory: a block of one size on every rank, with counters for signals in front of it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "comm/collective.hpp"
+#include "comm/communicator.hpp"
+#include "tilewire/kernels/signals.hpp"
+#include "transports/shm/arena.hpp"
+
+namespace tilewire {
+
+class Window {
+ public:
+  static constexpr int kAnyPeer = -1;
+
+  // Collective.
+  Window(const std::shared_ptr<Communicator>& comm, Collective& call, size_t bytes, int signals);
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window();
+
+  [[nodiscard]] const shm::Block& block() const { return block_; }
+  [[nodiscard]] char* data() const { return block_.data() + board_.bytes(); }
+
+  void put(int peer, size_t offset, const void* source, size_t bytes);
+  void get(int peer, size_t offset, void* target, size_t bytes);
+  void signal(int peer, int signal);
+  void put_signal(int peer, size_t offset, const void* source, size_t bytes, int signal);
+  uint64_t wait(int peer, int signal, uint64_t count, int64_t timeout_ns);
+
+ private:
+  // The last counter is not the caller's: it says that its writer has destroyed the window.
+  [[nodiscard]] uint32_t farewell() const { return board_.signals - 1; }
+
+  [[nodiscard]] std::shared_ptr<Communicator> open_comm() const;
+  [[nodiscard]] std::shared_ptr<Communicator> reach(int peer) const;
+  void check_peer(int peer) const;
+  void check_signal(int signal) const;
+  [[nodiscard]] char* locate(Communicator& comm, int peer, size_t offset, const void* local,
+                             size_t bytes) const;
+  void raise(Communicator& comm, uint32_t peer, uint32_t signal);
+
+  std::weak_ptr<Communicator> comm_;  // Weak, so that closing frees it whatever windows remain.
+  size_t bytes_;
+  kernels::SignalBoard board_{};
+  shm::Block block_;
+  std::vector<size_t> offsets_;  // of each rank's block
+
+  std::mutex sent_mutex_;       // Makes this rank's threads one writer.
+  std::vector<uint64_t> sent_;  // [peer, signal]
+};
+
+}  // namespace tilewire

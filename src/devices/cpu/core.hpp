@@ -1,0 +1,145 @@
+// A CPU thread as a Core (see tilewire/kernels/core.hpp).
+#pragma once
+
+#include <hwy/cache_control.h>
+#include <sched.h>
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "base/bell.hpp"
+#include "base/patience.hpp"
+#include "devices/cpu/float_mode.hpp"
+#include "devices/cpu/rows.hpp"
+#include "tilewire/kernels/core.hpp"
+#include "tilewire/kernels/serial_ops.hpp"
+
+namespace tilewire::cpu {
+
+// Decides when a waiting core gives up.
+class Supervisor {
+ public:
+  // Asked at every poll, by every core.
+  virtual bool stopped(bool leader) = 0;
+  // Called on the leader after each sleep.
+  virtual void woke() = 0;
+
+ protected:
+  ~Supervisor() = default;
+};
+
+// What the cores of one launch share.
+struct Launch {
+  Bell* bell = nullptr;  // rung for whatever these cores wait for
+  Supervisor* supervisor = nullptr;
+  int64_t timeout_ns = 0;
+  bool may_spin = false;
+  bool stream = false;
+  uint32_t cores = 1;
+  // Of all workers at all barriers. An atomic add is fine here: it never leaves the process.
+  std::atomic<uint64_t> arrivals{0};
+};
+
+class Core : public kernels::SerialOps {
+ public:
+  Core(Launch& launch, uint32_t index, void* scratch)
+      : launch_(launch), index_(index), count_(launch.cores), scratch_(scratch) {}
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+  ~Core() {
+    busy();
+    drain();
+  }
+
+  [[nodiscard]] uint32_t index() const { return index_; }
+  [[nodiscard]] uint32_t count() const { return count_; }
+  [[nodiscard]] void* scratch() const { return scratch_; }
+  static int64_t now_ns() { return tilewire::now_ns(); }
+
+  template <class T>
+  static T load(const T* source) {
+    return *source;
+  }
+  template <class T>
+  static void store(T* target, T value) {
+    *target = value;
+  }
+  // Kernels name the partner of each of these three where they use it.
+  static uint64_t acquire(const uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+  // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes it
+  static void release(uint64_t* word, uint64_t value) {
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+  }
+  static void finish_loads() { std::atomic_thread_fence(std::memory_order_acquire); }
+  static void write_back(const void* /*data*/, size_t /*bytes*/) {}
+  static void invalidate(const void* /*data*/, size_t /*bytes*/) {}
+
+  void arrive() {
+    if (index_ == 0) {
+      awaited_arrivals_ += count_ - 1;
+      return;
+    }
+    // Release: pairs with the acquire in all_arrived, which then publishes this core's writes.
+    launch_.arrivals.fetch_add(1, std::memory_order_release);
+    Bell::fence();
+    launch_.bell->ring();
+  }
+  [[nodiscard]] bool all_arrived() const {
+    // Acquire: pairs with the release in arrive.
+    return launch_.arrivals.load(std::memory_order_acquire) == awaited_arrivals_;
+  }
+
+  void fan_out(void* const* targets, size_t count, const void* source, size_t bytes) {
+    streamed_ |= launch_.stream;
+    cpu::fan_out(targets, count, source, bytes, launch_.stream);
+  }
+  bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
+           kernels::Use use) {
+    const bool stream = launch_.stream && use == kernels::Use::kLater;
+    streamed_ |= stream;
+    return cpu::sum(target, dtype, terms, count, elements, stream);
+  }
+  void drain() {
+    if (streamed_) drain_streams();
+    streamed_ = false;
+  }
+
+  [[nodiscard]] bool stopped() const { return launch_.supervisor->stopped(index_ == 0); }
+
+  // Spins, then offers the core to others, then sleeps.
+  void idle(int64_t waited_ns) {
+    if (launch_.may_spin && waited_ns < kSpinNs) {
+      hwy::Pause();
+    } else if (waited_ns < kYieldNs) {
+      sched_yield();
+    } else if (!ticket_) {
+      ticket_ = launch_.bell->listen();  // The caller polls once more before the sleep.
+    } else {
+      const int64_t left = index_ == 0 ? launch_.timeout_ns - waited_ns : kLongestSleepNs;
+      ticket_ = launch_.bell->sleep(*ticket_, std::min(left, kLongestSleepNs));
+      if (index_ == 0) launch_.supervisor->woke();
+    }
+  }
+  void busy() {
+    if (ticket_) launch_.bell->stop_listening();
+    ticket_.reset();
+  }
+
+ private:
+  // About what a sleep and a wake-up cost.
+  static constexpr int64_t kSpinNs = 50'000;
+  // Past this, waking up adds only a few percent to the wait.
+  static constexpr int64_t kYieldNs = 1'000'000;
+
+  const IeeeMode mode_;
+  Launch& launch_;
+  uint32_t index_;
+  uint32_t count_;
+  void* scratch_;
+  uint64_t awaited_arrivals_ = 0;
+  std::optional<uint32_t> ticket_;
+  bool streamed_ = false;
+};
+
+}  // namespace tilewire::cpu

@@ -1,0 +1,80 @@
+// Runs a kernel on as many of a rank's threads as its batch is worth.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+#include "base/bell.hpp"
+#include "devices/cpu/budget.hpp"
+#include "devices/cpu/core.hpp"
+#include "devices/cpu/rows.hpp"
+#include "devices/cpu/team.hpp"
+#include "tilewire/kernels/core.hpp"
+
+namespace tilewire::cpu {
+
+class Device {
+ public:
+  Device(const Budget& budget, Bell& bell) : budget_(budget), bell_(bell) {}
+
+  [[nodiscard]] const Budget& budget() const { return budget_; }
+
+  // The setting of a launch on the calling thread alone.
+  [[nodiscard]] Launch solo(Supervisor& supervisor, int64_t timeout_ns) const {
+    return {&bell_, &supervisor, timeout_ns, !budget_.oversubscribed()};
+  }
+
+  // Runs `Kernel` to its end, one launch at a time. `batch_bytes` is about what this rank will read
+  // and write. If the leader does not finish, `halt(ending)` must stop the other cores.
+  template <class Kernel, class Link, class Halt>
+  bool launch(const Link& link, const typename Kernel::Args& args, size_t batch_bytes,
+              Supervisor& supervisor, int64_t timeout_ns, Halt halt) {
+    Launch launch = solo(supervisor, timeout_ns);
+    if (batch_bytes >= 2 * kBytesPerThread) {
+      launch.cores = team_.muster(std::min<size_t>(budget_.threads, batch_bytes / kBytesPerThread));
+      // Ranks that share a core share its cache too.
+      const double cores = std::min<double>(budget_.cores, launch.cores);
+      launch.stream = outgrows_cache(static_cast<size_t>(static_cast<double>(batch_bytes) / cores));
+    }
+    const typename Kernel::Layout layout(args, link.size());
+    char* shared = workspace(launch.cores * (layout.shared_bytes + layout.scratch_bytes));
+    char* scratch = shared + (launch.cores * layout.shared_bytes);
+
+    std::atomic<bool> finished = true;
+    auto job = [&](uint32_t index) {
+      Core core(launch, index, scratch + (index * layout.scratch_bytes));
+      Kernel kernel(core, link, args, shared);
+      const kernels::Ending ending =
+          kernels::run(core, kernel, index == 0 ? timeout_ns : INT64_MAX);
+      if (ending == kernels::Ending::kDone) return;
+      finished.store(false, std::memory_order_relaxed);  // Team::run orders it, and the load below.
+      if (index == 0) halt(ending);
+    };
+    if (launch.cores == 1) {
+      job(0);
+    } else {
+      team_.run(launch.cores, job);
+    }
+    return finished.load(std::memory_order_relaxed);
+  }
+
+ private:
+  // Less work than this does not repay waking a thread.
+  static constexpr size_t kBytesPerThread = size_t{1} << 20;
+
+  struct alignas(kernels::kLineBytes) Line {};
+
+  char* workspace(size_t bytes) {
+    if (workspace_.size() * sizeof(Line) < bytes) workspace_.resize(bytes / sizeof(Line));
+    return reinterpret_cast<char*>(workspace_.data());
+  }
+
+  Budget budget_;
+  Bell& bell_;
+  Team team_;
+  std::vector<Line> workspace_;
+};
+
+}  // namespace tilewire::cpu

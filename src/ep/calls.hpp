@@ -1,0 +1,38 @@
+// The host side of dispatch and combine: validate, allocate, launch.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "comm/collective.hpp"
+#include "ep/layer.hpp"
+#include "transports/shm/arena.hpp"
+
+namespace tilewire::ep {
+
+// What combine needs to know of a dispatch. Its arrays are in the arena, where peers read them.
+struct Plan {
+  std::shared_ptr<const Layer> layer;
+  shm::Block block;  // The counts, then these two:
+  size_t routes_at = 0;
+  size_t weights_at = 0;
+  bool has_weights = false;
+  uint32_t tokens = 0;
+  uint32_t rows = 0;
+  uint64_t round = 0;  // the same on every rank
+
+  [[nodiscard]] int64_t* counts() const { return kernels::at<int64_t>(block.data(), 0); }
+};
+
+struct Dispatched {
+  shm::Block rows;
+  Plan plan;
+};
+
+Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const tw_matrix* x,
+                    const tw_matrix* expert_ids, const tw_matrix* weights);
+
+void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* y,
+             const tw_matrix* weights, const tw_matrix* out);
+
+}  // namespace tilewire::ep

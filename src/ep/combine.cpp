@@ -1,0 +1,94 @@
+#include "tilewire/kernels/combine.hpp"
+
+#include <algorithm>
+
+#include "ep/calls.hpp"
+#include "ep/matrix.hpp"
+
+namespace tilewire::ep {
+namespace {
+
+// What one thread stages between two exchanges: enough to dwarf the exchange, and little enough to
+// be read back from the cache.
+constexpr size_t kStagedBytes = size_t{256} << 10;
+
+// Where the peers can read `y`, if they can.
+uint64_t shared_offset(const shm::Arena& arena, const tw_matrix& y) {
+  if (y.rows == 0) return 0;
+  const Span span = span_of(y);
+  const auto offset = arena.offset_of(span.begin, span.end);
+  return offset ? *offset + (reinterpret_cast<uintptr_t>(y.data) - span.begin)
+                : kernels::kNotShared;
+}
+
+struct Operands {
+  DenseRows y;
+  DenseRows out;
+  shm::Block new_weights;
+};
+
+Operands check_arguments(shm::Arena& arena, const Layer& layer, const Plan& plan,
+                         const tw_matrix* y, const tw_matrix* weights, const tw_matrix* out,
+                         kernels::CombineArgs& args) {
+  if (plan.layer.get() != &layer) reject("the dispatch (plan) was made by another layer (ep)");
+  const Extent tokens{plan.tokens, "one for each token dispatched"};
+  check_rows("y", y, {plan.rows, "one for each row that dispatch delivered"}, layer.shape());
+  check_writable(check_rows("out", out, tokens, layer.shape()), *y);
+  args.new_weights = check_weights(weights, tokens, layer.shape());
+
+  Operands operands{{*y, arena}, {*out, arena}, {}};
+  operands.y.copy_in();
+  args.own.weights = plan.has_weights ? plan.block.offset() + plan.weights_at : kernels::kNotShared;
+  if (args.new_weights.rows != 0) {
+    operands.new_weights = arena.allocate(sizeof(float) * plan.tokens * layer.shape().top_k);
+    args.own.weights = operands.new_weights.offset();
+  }
+  return operands;
+}
+
+}  // namespace
+
+void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* y,
+             const tw_matrix* weights, const tw_matrix* out) {
+  Communicator& comm = call.comm();
+  shm::Arena& arena = comm.arena();
+  kernels::CombineReport report{};
+  kernels::CombineArgs args{};
+  const Operands operands =
+      call.prepare([&] { return check_arguments(arena, layer, plan, y, weights, out, args); });
+
+  args.layer = layer.shape();
+  args.signature = layer.combine_signature().hash(plan.round);
+  args.whole_rows = layer.invariant();
+  args.chunk_bytes = kStagedBytes * comm.device().budget().most_threads;
+  args.y = operands.y.rows();
+  args.y_rows = plan.rows;
+  args.out = operands.out.rows();
+  args.report = &report;
+  args.own.y = shared_offset(arena, operands.y.matrix());
+  args.own.y_stride = args.y.stride;
+  args.own.routes = plan.block.offset() + plan.routes_at;
+  args.own.tokens = plan.tokens;
+
+  const size_t rows = std::max<size_t>(plan.rows, size_t{plan.tokens} * args.layer.top_k);
+  shm::Block inbox;
+  bool offer_inbox = layer.expects_staging || args.own.y == kernels::kNotShared;
+  do {
+    if (offer_inbox && !inbox) {
+      const kernels::InboxShape shape(args.layer, args.whole_rows, args.chunk_bytes, comm.size());
+      inbox = call.prepare([&] { return arena.allocate(shape.bytes(plan.tokens)); });
+      args.own.inbox = {inbox.offset(), inbox.bytes()};
+    }
+    call.launch<kernels::Combine<shm::Link>>(args, (rows + plan.tokens) * args.layer.row_bytes());
+    offer_inbox = true;
+  } while (report.outcome == kernels::Outcome::kNeedsRoom);
+
+  if (report.outcome != kernels::Outcome::kDone) {
+    call.explain(fmt::format("{} on the dispatch of step {}", layer.combine_signature().text(),
+                             plan.round - comm.heritage().settings.counter_start));
+  }
+  layer.expects_staging = report.staged;
+  operands.out.copy_out();
+}
+
+}  // namespace tilewire::ep

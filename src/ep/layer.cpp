@@ -1,0 +1,115 @@
+#include "ep/layer.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <numeric>
+#include <string>
+
+#include "base/dtype.hpp"
+#include "base/hash.hpp"
+
+namespace tilewire::ep {
+namespace {
+
+constexpr int64_t kMaxExperts = int64_t{1} << 20;
+constexpr int64_t kMaxHidden = int64_t{1} << 28;
+constexpr int64_t kMaxTopK = 4096;
+
+constexpr std::array kWireNames{"native", "int8", "fp8"};
+
+void check_range(const char* name, int64_t value, int64_t most) {
+  if (value < 1 || value > most) reject("{} is {}, but must be 1 to {}", name, value, most);
+}
+
+void check_options(const Options& options) {
+  check_range("num_experts", options.num_experts, kMaxExperts);
+  check_range("hidden", options.hidden, kMaxHidden);
+  check_range("top_k", options.top_k, kMaxTopK);
+  if (!is_row_type(options.dtype)) {
+    reject("dtype is {}, but must be float16, bfloat16 or float32", dtype_name(options.dtype));
+  }
+  if (static_cast<size_t>(options.wire) >= kWireNames.size()) {
+    reject("wire is {}, but must be native, int8 or fp8", static_cast<int>(options.wire));
+  }
+  if (options.invariant && options.wire != TW_WIRE_NATIVE) {
+    reject("invariant bits need wire to be native, not {}", kWireNames[options.wire]);
+  }
+  if (options.max_tokens < 0) reject("max_tokens is {}, which is negative", options.max_tokens);
+}
+
+std::vector<int32_t> contiguous_placement(int64_t experts, int size) {
+  std::vector<int32_t> placement;
+  for (int rank = 0; rank < size; ++rank) {
+    placement.insert(placement.end(), (experts / size) + (rank < experts % size ? 1 : 0), rank);
+  }
+  return placement;
+}
+
+}  // namespace
+
+Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
+    : comm_(comm), invariant_(options.invariant) {
+  check_options(options);
+  most_tokens_ = (UINT32_MAX - 1) / (options.top_k * comm->size());
+  check_tokens("max_tokens", options.max_tokens);
+
+  const std::vector<int32_t> contiguous = contiguous_placement(options.num_experts, comm->size());
+  const std::vector<int32_t> placement =
+      options.placement == nullptr
+          ? contiguous
+          : std::vector(options.placement, options.placement + options.num_experts);
+  seat(placement, comm->rank(), comm->size());
+  shape_ = {static_cast<uint32_t>(options.num_experts),
+            static_cast<uint32_t>(options.top_k),
+            static_cast<size_t>(options.hidden),
+            options.dtype,
+            seats_.data(),
+            first_position_.data()};
+
+  const Digest fingerprint = digest(std::as_bytes(std::span(placement)));
+  const std::string parameters = fmt::format(
+      "(num_experts={}, hidden={}, top_k={}, dtype={}, wire={}, invariant={}, placement={})",
+      options.num_experts, options.hidden, options.top_k, dtype_name(options.dtype),
+      kWireNames[options.wire], options.invariant,
+      placement == contiguous
+          ? "contiguous"
+          : fmt::format("#{:02x}", fmt::join(fingerprint.begin(), fingerprint.begin() + 8, "")));
+  dispatch_signature_ = Signature("dispatch" + parameters);
+  combine_signature_ = Signature("combine" + parameters);
+
+  // For each token: its rows, a row of output, and a plan.
+  const size_t token_bytes = ((options.top_k + 1) * shape_.row_bytes()) +
+                             (options.top_k * (sizeof(kernels::Route) + sizeof(float)));
+  if (options.max_tokens != 0) comm->arena().reserve(options.max_tokens * token_bytes);
+}
+
+void Layer::seat(const std::vector<int32_t>& placement, int rank, int size) {
+  first_position_.assign(size + 1, 0);
+  for (int32_t expert = 0; const int32_t home : placement) {
+    if (home < 0 || home >= size) {
+      reject("placement puts expert {} on rank {}, but the ranks run from 0 to {}", expert, home,
+             size - 1);
+    }
+    seats_.push_back({static_cast<uint32_t>(home), first_position_[home + 1]++});
+    if (home == rank) local_experts_.push_back(expert);
+    ++expert;
+  }
+  std::partial_sum(first_position_.begin(), first_position_.end(), first_position_.begin());
+  for (kernels::Seat& seat : seats_) seat.position += first_position_[seat.rank];
+}
+
+void Layer::check_owner(const std::shared_ptr<Communicator>& comm) const {
+  if (comm_.owner_before(comm) || comm.owner_before(comm_)) {
+    reject("the layer (ep) belongs to another communicator");
+  }
+}
+
+void Layer::check_tokens(const char* name, int64_t tokens) const {
+  if (tokens > most_tokens_) {
+    reject("{} is {}, but the limit is {}: tokens * top_k * ranks must be below 2^32", name, tokens,
+           most_tokens_);
+  }
+}
+
+}  // namespace tilewire::ep

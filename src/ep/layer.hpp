@@ -1,0 +1,62 @@
+// An MoE layer's shape and placement, as one communicator's rank sees them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "comm/collective.hpp"
+#include "comm/communicator.hpp"
+#include "tilewire/kernels/routes.hpp"
+
+namespace tilewire::ep {
+
+struct Options {
+  int64_t num_experts;
+  int64_t hidden;
+  int64_t top_k;
+  tw_dtype dtype;
+  tw_wire wire;
+  bool invariant;
+  int64_t max_tokens;
+  const int32_t* placement;  // or null
+};
+
+class Layer {
+ public:
+  Layer(const std::shared_ptr<Communicator>& comm, const Options& options);
+  Layer(const Layer&) = delete;
+  Layer& operator=(const Layer&) = delete;
+  ~Layer() = default;
+
+  [[nodiscard]] const kernels::Layer& shape() const { return shape_; }
+  [[nodiscard]] bool invariant() const { return invariant_; }
+  [[nodiscard]] std::span<const int32_t> local_experts() const { return local_experts_; }
+  [[nodiscard]] const Signature& dispatch_signature() const { return dispatch_signature_; }
+  [[nodiscard]] const Signature& combine_signature() const { return combine_signature_; }
+
+  // Fails unless this layer was made for `comm`.
+  void check_owner(const std::shared_ptr<Communicator>& comm) const;
+  // Fails if that many tokens a rank could overflow the 32-bit row numbers.
+  void check_tokens(const char* name, int64_t tokens) const;
+
+  // Whether the last combine needed the inboxes, and so the next one probably will. Only a
+  // collective call touches it.
+  bool expects_staging = false;
+
+ private:
+  void seat(const std::vector<int32_t>& placement, int rank, int size);
+
+  std::weak_ptr<Communicator> comm_;
+  bool invariant_;
+  int64_t most_tokens_ = 0;
+  kernels::Layer shape_{};
+  std::vector<kernels::Seat> seats_;
+  std::vector<uint32_t> first_position_;
+  std::vector<int32_t> local_experts_;
+  Signature dispatch_signature_{""};
+  Signature combine_signature_{""};
+};
+
+}  // namespace tilewire::ep
