@@ -27,6 +27,7 @@ class Random {
   }
 
   static constexpr uint64_t kMultiplier = 6364136223846793005;  // Knuth's, for modulus 2^64.
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): being predictable is the point
   std::linear_congruential_engine<uint64_t, kMultiplier, 1, 0> engine_{0};
 };
 

@@ -1,0 +1,131 @@
+"""`tilewire bench ep`."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from program import ROOT, json_output, output, tilewire
+
+BRIEF = ["--warmup", 1, "--rounds", 3]
+
+
+def on_ranks(ranks, *flags):
+    return ["run", "-n", ranks, "--", "tilewire", "bench", "ep", *BRIEF, *flags]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "dtype", "shape", "flags"),
+    [
+        (1, "float32", [3, 1, 1, 1], []),
+        (2, "float16", [32, 256, 6, 64], []),
+        (3, "bfloat16", [9, 130, 3, 7], ["--invariant"]),
+        (8, "float32", [5, 7, 2, 5], []),
+    ],
+)
+def test_every_contender_is_timed_and_verified(ranks, dtype, shape, flags):
+    asked = dict(zip(["tokens", "hidden", "top_k", "num_experts"], shape, strict=True))
+    for flag, value in zip(["--tokens", "--hidden", "--top-k", "--experts"], shape, strict=True):
+        flags = [*flags, flag, value]
+    result = json_output(*on_ranks(ranks, "--json", "--dtype", dtype, *flags))
+    assert result.items() >= (asked | {"ranks": ranks, "dtype": dtype, "rounds": 3}).items()
+    assert result["verified"]
+    assert list(result["contenders"]) == ["shared", "private", "floor"]
+    for score in result["contenders"].values():
+        for call in ("dispatch", "combine"):
+            assert 0 < score[call]["median_us"] <= score[call]["p99_us"] < score["total"]["p99_us"]
+
+
+def test_without_a_launcher_it_is_a_world_of_one():
+    result = tilewire("bench", "ep", "--tokens", 2, "--hidden", 16, "--only", "shared", *BRIEF)
+    assert result.returncode == 0
+    assert result.stdout.startswith("1 rank; 2 tokens of 16 float16")
+    assert "verified" in result.stdout
+    assert "round 1 of 4" in result.stderr
+    assert "\r" not in result.stderr
+
+
+def test_odd_recorded_routing_is_verified(tmp_path):
+    file = tmp_path / "odd.jsonl"
+    file.write_text('{"topk_ids": [-1, -1]}\n{"topk_ids": [4, 4]}\n{"topk_ids": [-1, 0]}\n')
+    assert "verified" in output(*on_ranks(3, "--routing", file, "--tokens", 1, "--hidden", 9))
+
+
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [
+        ("olmoe-1b-7b.jsonl", 64),
+        ("deepseek-v3-decode.json", 256),
+        ("deepseek-v3-prefill.json", 256),
+    ],
+)
+def test_routing_from_real_models_is_verified(name, experts):
+    file = ROOT.parent / "shared/routing" / name
+    if not file.exists():
+        pytest.skip(f"{file} is absent")
+    result = json_output(*on_ranks(2, "--routing", file, "--hidden", 64, "--json"))
+    assert (result["num_experts"], result["top_k"], result["verified"]) == (experts, 8, True)
+
+
+def test_a_file_that_one_rank_cannot_read_fails_on_every_rank(tmp_path):
+    for rank, text in enumerate(["[0]", "[oops]", "[0]"]):
+        (tmp_path / f"{rank}.jsonl").write_text(f'\n{{"topk_ids": {text}}}')
+    script = 'exec tilewire bench ep --routing "$TILEWIRE_RANK.jsonl"'
+    result = tilewire("run", "-n", 3, "--", "sh", "-c", script, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.count("1.jsonl: line 2, column 15: not valid JSON") == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--tokens", 1 << 20, "--hidden", 1 << 24], 1, "lower --tokens or --hidden"),
+        (["--experts", 4], 1, "--top-k 6 needs as many distinct experts"),
+        (["--tokens", 0], 2, "--tokens"),
+        (["--dtype", "int8"], 2, "bfloat16"),
+        (["--only", "mpi"], 2, "floor"),
+        (["--layer", 1], 2, "--routing"),
+    ],
+)
+def test_an_impossible_request_is_refused(flags, status, message):
+    result = tilewire("bench", "ep", *flags)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert message in result.stderr
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    """The environment in which the library's results are spoilt."""
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    shim = tmp_path_factory.mktemp("faults") / "faults.so"
+    source = ROOT / "tests/cli/faults.c"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-I{ROOT / 'include'}", source, "-o", shim, "-ldl"], check=True
+    )
+    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    return {"LD_PRELOAD": str(shim), "ASAN_OPTIONS": sanitizer}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("count", "rows, but should get"),
+        ("swap", "dispatched row"),
+        ("element", "combined token 7, column 63"),
+        ("nan", "is nan"),
+        ("stale", "combined token"),
+    ],
+)
+def test_a_wrong_result_on_one_rank_fails_the_benchmark(faulty, fault, message):
+    flags = ["--tokens", 8, "--hidden", 64, "--dtype", "bfloat16", "--only", "private"]
+    result = tilewire(*on_ranks(2, *flags), env=faulty | {"FAULT": fault})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.count("wrong result from 'private'") == 2
+    assert message in result.stderr
+
+
+def test_a_wrong_result_fails_the_demo(faulty):
+    result = tilewire("demo", env=faulty | {"FAULT": "swap"})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "differs from one process's" in result.stderr
