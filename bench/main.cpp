@@ -13,6 +13,7 @@
 
 #include "harness/failure.hpp"
 #include "harness/flags.hpp"
+#include "harness/stopwatch.hpp"
 #include "mpi_contender.hpp"
 #include "report.hpp"
 
@@ -50,9 +51,10 @@ constexpr std::array<SuiteShape, 11> kSuite = {{
 }};
 
 std::vector<Request> suite_requests(const Comm& world, const Options& options) {
+  const bool oversubscribed = harness::oversubscribed(world);
   std::vector<Request> requests;
   for (const SuiteShape& shape : kSuite) {
-    if (world.info().oversubscribed != 0 && !shape.when_oversubscribed) continue;
+    if (oversubscribed && !shape.when_oversubscribed) continue;
     if (options.quick && shape.tokens > 128) continue;
     if (shape.file != nullptr && options.routing_dir.empty()) continue;
     Request& request = requests.emplace_back(options.request);

@@ -225,7 +225,7 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
   Measurement result{.routing = problem.name,
                      .shape = shape,
                      .ranks = info.size,
-                     .oversubscribed = info.oversubscribed != 0,
+                     .oversubscribed = oversubscribed(world),
                      .cold = method.cold,
                      .warmup = method.warmup,
                      .rounds = rounds,

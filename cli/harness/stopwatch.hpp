@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <tilewire.hpp>
+
+#include "harness/gather.hpp"
 
 namespace tilewire::harness {
 
@@ -12,16 +15,24 @@ struct Interval {
   int64_t end_ns;
 };
 
+// Collective: whether any rank shares its cores. Each knows that only of itself.
+inline bool oversubscribed(const Comm& world) {
+  return std::ranges::max(gather_one(world, world.info().oversubscribed)) != 0;
+}
+
 // Starts the ranks together, and keeps untimed work away from timed work.
 class Stopwatch {
  public:
   explicit Stopwatch(const Comm& world)
-      : world_(world), info_(world.info()), gate_(world.window(0)) {}
+      : world_(world),
+        ranks_(world.size()),
+        can_poll_(!oversubscribed(world)),
+        gate_(world.window(0)) {}
 
   template <class Call>
   Interval time(const Call& call) {
     world_.barrier();
-    if (info_.oversubscribed == 0) line_up();
+    if (can_poll_) line_up();
     const int64_t start = now_ns();
     call();
     const int64_t end = now_ns();
@@ -36,15 +47,16 @@ class Stopwatch {
 
   // A rank that slept in the barrier wakes late. Polling keeps that off its peers' clocks.
   void line_up() {
-    arrivals_ += info_.size;
-    for (int peer = 0; peer < info_.size; ++peer) gate_.signal(peer);
+    arrivals_ += ranks_;
+    for (int peer = 0; peer < ranks_; ++peer) gate_.signal(peer);
     for (uint64_t polls = 1; gate_.wait(TW_ANY_PEER, 0) < arrivals_; ++polls) {
       if (polls % 100'000 == 0) gate_.wait(TW_ANY_PEER, arrivals_);  // This one has a deadline.
     }
   }
 
   const Comm& world_;
-  tw_comm_info info_;
+  int ranks_;
+  bool can_poll_;
   Window gate_;
   uint64_t arrivals_ = 0;
 };
