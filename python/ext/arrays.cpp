@@ -1,0 +1,82 @@
+#include "arrays.hpp"
+
+#include <fmt/ranges.h>
+
+#include "dlpack.hpp"
+#include "numpy.hpp"
+#include "torch.hpp"
+
+namespace tilewire::python {
+namespace {
+
+constexpr const char* kTypes = "float16, bfloat16, float32, float64, int32 and int64";
+
+View view_by_protocol(nb::handle array, const char* name, Access access) {
+  if (numpy::is_array(array)) return numpy::view(array, name, access);
+  if (torch::is_tensor(array)) return torch::view(array, name, access);
+  if (nb::hasattr(array, "__dlpack__")) return dlpack::view(array, name, access);
+  if (!PyObject_CheckBuffer(array.ptr())) {
+    refuse("{} must be an array (anything with DLPack or the buffer protocol), not {}", name,
+           class_of(array));
+  }
+  nb::object alias = numpy::from_buffer(array);
+  View view = numpy::view(alias, name, access);
+  view.pin = std::move(alias);
+  return view;
+}
+
+}  // namespace
+
+Family Family::of(nb::handle array) {
+  Family family;
+  if (numpy::is_array(array)) return family;
+  family.torch_ = torch::is_tensor(array);
+  if (!family.torch_ && nb::hasattr(array, "__array_namespace__")) {
+    family.library_ = array.attr("__array_namespace__")();
+  }
+  return family;
+}
+
+nb::object Family::wrap(Block block, tw_dtype dtype, Shape shape) const {
+  if (torch_) return torch::wrap(std::move(block), dtype, shape);
+  if (library_) return dlpack::wrap(library_, std::move(block), dtype, shape);
+  return numpy::wrap(std::move(block), numpy::dtype_from(dtype), shape);
+}
+
+View view_of(nb::handle array, const char* name, Access access) {
+  View view = view_by_protocol(array, name, access);
+  if (access == Access::kWrite && view.bytes() != 0) {
+    for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+      if (view.shape[axis] > 1 && view.strides[axis] == 0) {
+        refuse("{} is broadcast along axis {}, so its elements share memory", name, axis);
+      }
+    }
+  }
+  return view;
+}
+
+Matrix::Matrix(nb::handle array, const char* name, Access access) {
+  View view = view_of(array, name, access);
+  if (view.shape.size() != 2) {
+    refuse("{} must have 2 dimensions, but its shape is [{}]", name, fmt::join(view.shape, ", "));
+  }
+  if (view.dtype == tw_dtype{}) {
+    refuse("{} has type {}, but tilewire knows only {}", name,
+           text_of(nb::getattr(view.pin && numpy::is_array(view.pin) ? view.pin : array, "dtype",
+                               nb::str("unknown"))),
+           kTypes);
+  }
+  matrix_ = {view.data,     view.dtype,           view.shape[0],
+             view.shape[1], view.stride_bytes(0), view.stride_bytes(1)};
+  pin_ = std::move(view.pin);
+}
+
+tw_dtype to_dtype(nb::handle spec) {
+  const bool is_torch = torch::is_dtype(spec);
+  const nb::object type = is_torch ? nb::borrow(spec) : numpy::dtype_from(spec);
+  const tw_dtype dtype = is_torch ? torch::library_dtype(type) : numpy::library_dtype(type);
+  if (dtype == tw_dtype{}) refuse("dtype is {}, but tilewire knows only {}", text_of(type), kTypes);
+  return dtype;
+}
+
+}  // namespace tilewire::python

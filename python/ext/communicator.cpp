@@ -1,0 +1,175 @@
+#include "communicator.hpp"
+
+#include <fmt/ranges.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+
+#include <memory>
+#include <unordered_set>
+
+#include "arrays.hpp"
+#include "numpy.hpp"
+#include "scalars.hpp"
+#include "torch.hpp"
+#include "waiting.hpp"
+
+namespace tilewire::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+// Guarded by the GIL. Never destroyed, since a communicator may outlive static destructors.
+std::unordered_set<Communicator*>& open_communicators() {
+  static auto* const open = new std::unordered_set<Communicator*>;
+  return *open;
+}
+
+void close_all() {
+  // close() lets other threads run, so no iterator is kept across it.
+  while (!open_communicators().empty()) (*open_communicators().begin())->close();
+}
+
+// Binds a call that takes nothing but the handle. It may block.
+auto plain_call(const char* call, tw_status (*function)(tw_comm)) {
+  return [call, function](const Communicator& self) {
+    const tw_comm comm = self.handle(call);
+    raise_if_failed(without_gil([&] { return function(comm); }));
+  };
+}
+
+template <class Field>
+auto info_field(const char* name, Field tw_comm_info::* field) {
+  return [name, field](const Communicator& self) {
+    auto info = sized<tw_comm_info>();
+    throw_if_failed(tw_describe_comm(self.handle(name), &info));
+    return info.*field;
+  };
+}
+
+std::unique_ptr<Communicator> split(const Communicator& self, nb::handle color, nb::handle key) {
+  const tw_comm comm = self.handle("split");
+  const auto order = collectively(comm, "split", [&] {
+    return std::pair(color.is_none() ? -1 : to_integer<int>(color, "color"),
+                     to_integer<int>(key, "key"));
+  });
+  tw_comm made{};
+  const tw_status status =
+      without_gil([&] { return tw_split(comm, order.first, order.second, &made); });
+  Comm part(made);
+  raise_if_failed(status);
+  return part ? std::make_unique<Communicator>(std::move(part)) : nullptr;
+}
+
+nb::object empty(const Communicator& self, nb::handle shape, nb::handle dtype) {
+  return locally("empty", [&] {
+    const std::vector<int64_t> extents = to_shape(shape);
+    if (torch::is_dtype(dtype)) {
+      const tw_dtype type = to_dtype(dtype);
+      return torch::wrap(Block(self.allocate(extents, tw_dtype_size(type))), type, extents);
+    }
+    const nb::object type = numpy::dtype_from(dtype);
+    const int64_t item_bytes = numpy::item_bytes(type);
+    if (item_bytes == 0) refuse("dtype is {}, which has no size", text_of(type));
+    return numpy::wrap(Block(self.allocate(extents, item_bytes)), type, extents);
+  });
+}
+
+std::string repr(const Communicator& self) {
+  return fmt::format("<tilewire.Communicator rank {} of {}{}>", self.rank(), self.size(),
+                     self.closed() ? ", closed" : "");
+}
+
+}  // namespace
+
+Communicator::Communicator(Comm comm)
+    : comm_(std::move(comm)), rank_(comm_.rank()), size_(comm_.size()) {
+  open_communicators().insert(this);
+}
+
+// No call can be in progress, so closing with the GIL held waits for nobody.
+Communicator::~Communicator() { open_communicators().erase(this); }
+
+tw_comm Communicator::handle(const char* call) const {
+  if (closed()) refuse("{}: the communicator is closed", call);
+  return comm_.handle();
+}
+
+void Communicator::close() {
+  open_communicators().erase(this);
+  Comm closing = std::move(comm_);
+  // A thread that waits on this communicator may need the GIL before it can leave.
+  without_gil([&] {
+    closing.close();
+    return TW_OK;
+  });
+}
+
+Buffer Communicator::allocate(std::span<const int64_t> shape, int64_t item_bytes) const {
+  if (closed()) refuse("the communicator is closed");
+  // Extents of 0 are counted as 1, because strides must not overflow either.
+  int64_t bytes = item_bytes;
+  bool is_empty = false;
+  for (const int64_t extent : shape) {
+    is_empty |= extent == 0;
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes)) {
+      refuse("shape [{}] has more bytes than 64 bits can count", fmt::join(shape, ", "));
+    }
+  }
+  return comm_.alloc(is_empty ? 0 : bytes);
+}
+
+void Communicator::reject_signature(const char* call, const char* parameters, const nb::args& args,
+                                    const nb::kwargs& kwargs) const {
+  collectively(handle(call), call, [&] {
+    std::vector<std::string> given;
+    for (const nb::handle value : args) given.emplace_back(class_of(value));
+    for (const auto [keyword, value] : kwargs) {
+      given.push_back(fmt::format("{}={}", text_of(keyword), class_of(value)));
+    }
+    refuse("the arguments must match ({}), but are ({})", parameters, fmt::join(given, ", "));
+  });
+}
+
+nb::class_<Communicator> bind_communicator(nb::module_& module) {
+  nb::class_<Communicator> type(module, "Communicator", nb::is_weak_referenceable(),
+                                "A group of ranks. Made by tilewire.init() or split().");
+  type.def_prop_ro("rank", &Communicator::rank, "This rank, from 0.")
+      .def_prop_ro("size", &Communicator::size, "The number of ranks.")
+      .def_prop_ro("closed", &Communicator::closed)
+      .def_prop_ro(
+          "timeout",
+          [timeout_ms = info_field("timeout", &tw_comm_info::timeout_ms)](
+              const Communicator& self) { return static_cast<double>(timeout_ms(self)) / 1000; },
+          "The longest that any one wait may last, in seconds.")
+      .def_prop_ro("threads", info_field("threads", &tw_comm_info::threads),
+                   "Threads that share a large batch on this rank, the caller's included.")
+      .def_prop_ro("used_bytes", info_field("used_bytes", &tw_comm_info::used_bytes),
+                   "This rank's shared memory in live results, windows, plans and staging.")
+      .def_prop_ro("cached_bytes", info_field("cached_bytes", &tw_comm_info::cached_bytes),
+                   "This rank's shared memory that is free and kept for reuse.")
+      .def_prop_ro("grow_count", info_field("grow_count", &tw_comm_info::grow_count),
+                   "How often this rank has asked the system for more shared memory.")
+      .def("abort", plain_call("abort", tw_abort),
+           "Break the communicator, from any thread: calls fail on every rank.")
+      .def("check", plain_call("check", tw_check),
+           "Raise what the next call would if the communicator is broken. Does not wait.")
+      .def("trim", plain_call("trim", tw_trim), "Give the cached shared memory back to the system.")
+      .def("empty", empty, "shape"_a.none(), "dtype"_a.none(),
+           "An uninitialised array that peers on this host read directly. Not collective.\n\n"
+           "It is a torch tensor if dtype is a torch type, and a NumPy array otherwise.")
+      .def("close", &Communicator::close, "Leave, without waiting. Results stay valid.")
+      .def("__enter__", [](nb::handle_t<Communicator> self) { return nb::borrow(self); })
+      .def("__exit__", [](Communicator& self, const nb::args&) { self.close(); })
+      .def("__repr__", repr);
+  def_collective(type, "barrier", "", "Collective: return once every rank has called it.",
+                 plain_call("barrier", tw_barrier));
+  def_collective(type, "split", "color, key=0",
+                 "Collective: ranks of one color form a new communicator, ordered by key.\n\n"
+                 "A color that is negative or None joins none and gives None.",
+                 split, "color"_a.none(), "key"_a.none() = 0);
+
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(close_all));
+  return type;
+}
+
+}  // namespace tilewire::python

@@ -1,0 +1,58 @@
+// tilewire.Communicator, and how the other classes bind collective calls on it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "errors.hpp"
+
+namespace tilewire::python {
+
+// Every member needs the GIL.
+class Communicator {
+ public:
+  explicit Communicator(Comm comm);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  // Raises if the communicator is closed.
+  [[nodiscard]] tw_comm handle(const char* call) const;
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] bool closed() const { return !comm_; }
+  void close();
+
+  // Shared memory for a C-contiguous array.
+  [[nodiscard]] Buffer allocate(std::span<const int64_t> shape, int64_t item_bytes) const;
+
+  // Fails `call` on every rank because `args` and `kwargs` do not match its `parameters`.
+  void reject_signature(const char* call, const char* parameters, const nb::args& args,
+                        const nb::kwargs& kwargs) const;
+
+  [[nodiscard]] const Communicator& communicator() const { return *this; }
+
+ private:
+  Comm comm_;
+  int rank_;
+  int size_;
+};
+
+// Binds a collective call of `Self`, which has a communicator(). Its parameters must all be handles
+// that take None, so that the function itself sees every bad value. A second overload catches
+// missing and unknown arguments, for which a TypeError here would leave the peers waiting.
+template <class Self, class Function, class... Extra>
+void def_collective(nb::class_<Self>& type, const char* call, const char* parameters,
+                    const char* doc, Function function, const Extra&... extra) {
+  type.def(call, function, extra..., doc);
+  type.def(
+      call,
+      [call, parameters](const Self& self, const nb::args& args, const nb::kwargs& kwargs) {
+        self.communicator().reject_signature(call, parameters, args, kwargs);
+      },
+      doc);
+}
+
+nb::class_<Communicator> bind_communicator(nb::module_& module);
+
+}  // namespace tilewire::python

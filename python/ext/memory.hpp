@@ -1,0 +1,57 @@
+// The two forms in which array memory crosses the binding: a caller's View, and a result's Block.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "errors.hpp"
+
+namespace tilewire::python {
+
+using Shape = std::span<const int64_t>;
+
+enum class Access { kRead, kWrite };
+
+// An argument of any array library. `shape` and `strides` point into the array, so they hold only
+// until other Python code runs.
+struct View {
+  void* data = nullptr;
+  Shape shape;
+  const int64_t* strides = nullptr;
+  int64_t stride_unit = 1;  // Bytes.
+  int64_t item_bytes = 0;
+  tw_dtype dtype{};  // Zero for a type that the library does not compute with.
+  nb::object pin;    // Keeps `data` valid, where the argument itself does not.
+
+  [[nodiscard]] int64_t stride_bytes(size_t axis) const { return strides[axis] * stride_unit; }
+  [[nodiscard]] int64_t bytes() const {
+    int64_t total = item_bytes;
+    for (const int64_t extent : shape) total *= extent;
+    return total;
+  }
+};
+
+// The memory of a result. Destroying it needs no GIL, so any thread may drop the last view.
+class Block {
+ public:
+  explicit Block(Buffer shared) : shared_(std::move(shared)) {}
+  // A private copy of `values`.
+  explicit Block(std::span<const int64_t> values) : copy_(values.begin(), values.end()) {}
+
+  [[nodiscard]] void* data() { return shared_ ? shared_.data() : copy_.data(); }
+
+  // Moves this block into a Python object.
+  [[nodiscard]] nb::capsule into_owner() && {
+    return {new Block(std::move(*this)),
+            [](void* block) noexcept { delete static_cast<Block*>(block); }};
+  }
+
+ private:
+  Buffer shared_;
+  std::vector<int64_t> copy_;
+};
+
+}  // namespace tilewire::python

@@ -1,0 +1,170 @@
+#include "torch.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "dlpack.hpp"
+
+namespace tilewire::python::torch {
+namespace {
+
+// The two structs below follow the ABI of DLPack 1.3, which nanobind does not declare in full.
+struct ManagedTensor {
+  uint32_t major_version = nb::dlpack::major_version;
+  uint32_t minor_version = nb::dlpack::minor_version;
+  void* context = nullptr;
+  void (*deleter)(ManagedTensor*) = nullptr;
+  uint64_t flags = 0;
+  nb::dlpack::dltensor tensor;
+};
+
+// The functions return 0, or -1 with a Python error set.
+struct ExchangeTable {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const ExchangeTable* older;
+  void* allocate;
+  void* export_managed;
+  int (*import_managed)(ManagedTensor* owned, void** object);
+  int (*export_borrowed)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+// Looked up once and never released.
+struct Torch {
+  nb::handle module;
+  nb::handle tensor_type;
+  nb::handle dtype_type;
+  nb::handle is_neg;  // Tensor's method.
+  nb::handle is_grad_enabled;
+  nb::handle increment_version;
+  std::array<nb::handle, TW_INT64 + 1> dtypes;  // By tw_dtype.
+  const ExchangeTable* exchange = nullptr;
+};
+
+Torch loaded;
+
+const ExchangeTable* exchange_table_of(nb::handle type) {
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), kCapsuleName)) return nullptr;
+  const auto* table =
+      static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  while (table != nullptr && table->major_version != nb::dlpack::major_version) {
+    table = table->older;
+  }
+  return table != nullptr && table->export_borrowed != nullptr ? table : nullptr;
+}
+
+bool find_torch() {
+  if (loaded.module) return true;
+  const nb::object module = nb::steal(PyImport_GetModule(nb::str("torch").ptr()));
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (!module || !nb::hasattr(module, "autograd")) return false;
+
+  const auto keep = [](nb::object object) { return object.release(); };
+  Torch found;
+  found.module = keep(module);
+  found.tensor_type = keep(module.attr("Tensor"));
+  found.dtype_type = keep(module.attr("dtype"));
+  found.is_neg = keep(found.tensor_type.attr("is_neg"));
+  found.is_grad_enabled = keep(module.attr("is_grad_enabled"));
+  found.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
+  for (int dtype = TW_FLOAT16; dtype <= TW_INT64; ++dtype) {
+    found.dtypes[dtype] = keep(module.attr(tw_dtype_name(static_cast<tw_dtype>(dtype))));
+  }
+  found.exchange = exchange_table_of(found.tensor_type);
+  loaded = found;
+  return true;
+}
+
+bool is_a(nb::handle object, nb::handle type) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
+bool requires_grad(nb::handle tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
+  return tensor.attr(nb::handle(name)).is(Py_True);
+}
+
+// What a tensor made by wrap() owns.
+struct Exported {
+  Block block;
+  std::vector<int64_t> shape_and_strides;
+  ManagedTensor managed;
+};
+
+}  // namespace
+
+bool is_tensor(nb::handle object) { return find_torch() && is_a(object, loaded.tensor_type); }
+
+bool is_dtype(nb::handle object) { return find_torch() && is_a(object, loaded.dtype_type); }
+
+View view(nb::handle tensor, const char* name, Access access) {
+  constexpr const char* kHook = "__torch_dispatch__";
+  if (!tensor.type().is(loaded.tensor_type) &&
+      !tensor.type().attr(kHook).is(loaded.tensor_type.attr(kHook))) {
+    refuse("{} is a {}, which wraps its values; pass a plain tensor", name, class_of(tensor));
+  }
+  const bool tracked = requires_grad(tensor);
+  if (tracked && loaded.is_grad_enabled().is(Py_True)) {
+    refuse(
+        "{0} requires grad, which tilewire does not track; pass {0}.detach(), or call under "
+        "torch.no_grad()",
+        name);
+  }
+  if (loaded.is_neg(tensor).is(Py_True)) {
+    refuse("{0} has its negative bit set; pass {0}.resolve_neg()", name);
+  }
+  // Autograd must learn of the write, in case it has saved this tensor for a backward pass.
+  if (access == Access::kWrite) loaded.increment_version(tensor);
+
+  try {
+    if (loaded.exchange == nullptr) {
+      return dlpack::view(tracked ? tensor.attr("detach")() : tensor, name, access);
+    }
+    nb::dlpack::dltensor borrowed;
+    if (loaded.exchange->export_borrowed(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
+    return dlpack::view(borrowed, name);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    refuse("{} must be a dense tensor on the CPU, but has layout {} and device {} ({})", name,
+           text_of(tensor.attr("layout")), text_of(tensor.attr("device")), summary_of(error));
+  }
+}
+
+tw_dtype library_dtype(nb::handle dtype) {
+  for (int candidate = TW_FLOAT16; candidate <= TW_INT64; ++candidate) {
+    if (loaded.dtypes[candidate].is(dtype)) return static_cast<tw_dtype>(candidate);
+  }
+  return {};
+}
+
+nb::object wrap(Block block, tw_dtype dtype, Shape shape) {
+  if (loaded.exchange == nullptr)
+    return dlpack::wrap(loaded.module, std::move(block), dtype, shape);
+
+  const size_t ndim = shape.size();
+  std::vector<int64_t> numbers(2 * ndim);
+  int64_t stride = 1;
+  for (size_t axis = ndim; axis-- > 0;) {
+    numbers[axis] = shape[axis];
+    numbers[ndim + axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  auto* const exported = new Exported{std::move(block), std::move(numbers), {}};
+  ManagedTensor& managed = exported->managed;
+  managed.context = exported;
+  managed.deleter = [](ManagedTensor* self) { delete static_cast<Exported*>(self->context); };
+  managed.tensor = {.data = exported->block.data(),
+                    .device = {nb::device::cpu::value, 0},
+                    .ndim = static_cast<int32_t>(ndim),
+                    .dtype = dlpack::dtype_from(dtype),
+                    .shape = exported->shape_and_strides.data(),
+                    .strides = exported->shape_and_strides.data() + ndim};
+  void* tensor = nullptr;
+  // torch owns `exported` from here, whatever it returns.
+  if (loaded.exchange->import_managed(&managed, &tensor) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(tensor));
+}
+
+}  // namespace tilewire::python::torch

@@ -1,0 +1,24 @@
+// torch tensors, with no build against torch and no import of it: all of this lies idle until the
+// program has imported torch itself. Tensors cross by DLPack's C exchange table where torch has
+// one, which skips the Python code in Tensor.__dlpack__, and by the ordinary protocol otherwise.
+#pragma once
+
+#include "memory.hpp"
+
+namespace tilewire::python::torch {
+
+bool is_tensor(nb::handle object);
+bool is_dtype(nb::handle object);
+
+// The rest needs one of the above to have been true.
+
+// Refuses a tensor whose memory is not its value, or whose gradient would be lost.
+View view(nb::handle tensor, const char* name, Access access);
+
+// Zero for a type that the library does not compute with.
+tw_dtype library_dtype(nb::handle dtype);
+
+// A contiguous tensor that owns `block`.
+nb::object wrap(Block block, tw_dtype dtype, Shape shape);
+
+}  // namespace tilewire::python::torch
