@@ -1,0 +1,15 @@
+# Against an installed tilewire:
+#   cmake -S examples -B build/examples -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build/examples
+cmake_minimum_required(VERSION 3.22)
+project(tilewire_examples LANGUAGES C CXX)
+
+if(NOT TARGET tilewire::tilewire)
+  find_package(tilewire 0.1 REQUIRED)
+endif()
+
+add_executable(dispatch_combine dispatch_combine.c)
+target_link_libraries(dispatch_combine PRIVATE tilewire::tilewire)
+
+add_executable(ring ring.cpp)
+target_compile_features(ring PRIVATE cxx_std_17)
+target_link_libraries(ring PRIVATE tilewire::tilewire)
