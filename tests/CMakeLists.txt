@@ -1,0 +1,12 @@
+# Each test runs in a quick form, or with TILEWIRE_TEST_FULL=1 in its environment in a long one.
+
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(support)
+add_subdirectory(api)
+add_subdirectory(install)
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/kernels)
+  add_subdirectory(kernels)
+endif()

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# check.sh TEST BUILD_DIRECTORY: installs to a scratch prefix, moves it, and runs one test on it.
+set -euo pipefail
+
+examples=$(realpath "$(dirname "$0")/../../examples")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+prefix=$scratch/moved
+"$CMAKE" --install "$2" --prefix "$scratch/installed"
+mv "$scratch/installed" "$prefix"
+cd "$scratch"
+
+# Alone, and as three ranks under the installed program.
+runs_right() {
+  "$1" | grep 'rank 0 of 1: .* are right'
+  "$prefix/bin/tilewire" run -n 3 -- "$1" | tee output
+  [[ $(grep -c 'of 3: .* are right' output) == 3 ]]
+}
+
+examples_build_and_run_through_find_package() {
+  "$CMAKE" -S "$examples" -B build -DCMAKE_PREFIX_PATH="$prefix" \
+    -DCMAKE_CXX_STANDARD=17 -DCMAKE_CXX_EXTENSIONS=OFF
+  "$CMAKE" --build build
+  runs_right build/dispatch_combine
+  runs_right build/ring
+}
+
+c_example_builds_as_strict_c99_through_pkg_config() {
+  # With no other package in sight.
+  export PKG_CONFIG_LIBDIR=$prefix/$LIBDIR/pkgconfig PKG_CONFIG_PATH=
+  local flags
+  read -ra flags < <(pkg-config --cflags --libs tilewire)
+  "$CC" -std=c99 -pedantic-errors -Wall -Wextra -Wconversion -Wstrict-prototypes -Werror \
+    "$examples/dispatch_combine.c" "${flags[@]}" -Wl,-rpath,"$prefix/$LIBDIR" -o example
+  runs_right ./example
+}
+
+library_exports_exactly_the_functions_of_the_header() {
+  sed -nE 's/^TW_API [^(]*\b(tw_\w+)\(.*/\1/p' "$prefix/include/tilewire.h" | sort >declared
+  # A symbol of type A is the name of a version.
+  nm --dynamic --defined-only "$prefix/$LIBDIR/libtilewire.so" |
+    awk '$2 != "A" { sub(/@.*/, "", $3); print $3 }' | sort >exported
+  [[ -s declared ]]
+  diff declared exported
+}
+
+"$1"
