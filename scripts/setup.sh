@@ -16,6 +16,21 @@ stage() {
   printf '\n== %s (%d:%02d)\n' "$1" $((SECONDS / 60)) $((SECONDS % 60))
 }
 
+# check TITLE COMMAND...: a stage whose failure stops nothing, but is kept for `conclude`.
+failed_checks=()
+check() {
+  stage "$1"
+  "${@:2}" || failed_checks+=("$1")
+}
+
+# conclude: fails, and names them, if any checks did.
+conclude() {
+  ((${#failed_checks[@]})) || { stage "All passed" && return; }
+  stage "FAILED"
+  printf '  %s\n' "${failed_checks[@]}"
+  return 1
+}
+
 # need_packages PACKAGE...: installs those that are missing.
 need_packages() {
   if ! command -v dpkg-query >/dev/null; then
@@ -51,12 +66,28 @@ need_venv() {
   done
 }
 
-# build_tree DIR [CMAKE_ARGUMENT...]: configures and builds in DIR.
-build_tree() {
+# need_developer_tools: all that the tests and linters need, and DEVELOPER_OPTIONS, with which CMake
+# builds every part.
+need_developer_tools() {
+  need_packages "${BUILD_PACKAGES[@]}" libgtest-dev librapidcheck-dev libopenmpi-dev openmpi-bin \
+    git make shellcheck
+  need_venv lint
+  # shellcheck disable=SC2034  # read by the scripts
+  DEVELOPER_OPTIONS=(-DCMAKE_BUILD_TYPE=Release -DTILEWIRE_WERROR=ON -DTILEWIRE_TESTS=ON
+    -DTILEWIRE_BENCH=ON -DTILEWIRE_PYTHON=ON "-DPython_EXECUTABLE=$VIRTUAL_ENV/bin/python")
+}
+
+# configure_tree DIR [CMAKE_ARGUMENT...]
+configure_tree() {
   local directory=$1 generator=(-G Ninja)
   shift
   # CMake refuses to change the generator of a tree that the user configured.
   [[ ! -e $directory/CMakeCache.txt ]] || generator=()
   cmake -S . -B "$directory" "${generator[@]}" --log-level=WARNING "$@"
-  cmake --build "$directory" --parallel "$(nproc)"
+}
+
+# build_tree DIR [CMAKE_ARGUMENT...]: configures, and builds BUILD_TARGET or else everything.
+build_tree() {
+  configure_tree "$@"
+  cmake --build "$1" --parallel "$(nproc)" --target "${BUILD_TARGET:-all}"
 }
