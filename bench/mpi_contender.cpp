@@ -73,6 +73,7 @@ class Mpi final : public harness::Contender {
         row_bytes_(shape_.row_bytes()),
         rank_(setup.world.rank()),
         ranks_(setup.world.size()),
+        ranks_per_core_(setup.ranks_per_core),
         dispatch_tokens_(piece_tokens(pieces.dispatch_bytes)),
         combine_tokens_(piece_tokens(pieces.combine_bytes)),
         rows_(setup.max_rows * row_bytes_),
@@ -216,7 +217,8 @@ class Mpi final : public harness::Contender {
     for (size_t begin = 0; begin < tokens_; begin += dispatch_tokens_) {
       const size_t end = std::min(begin + dispatch_tokens_, tokens_);
       const size_t start = begin * row_bytes_;
-      if (packed_bytes > 0) pack(x, begin, end, packed_bytes + (tokens_ * row_bytes_));
+      if (packed_bytes > 0)
+        pack(x, begin, end, (packed_bytes + (tokens_ * row_bytes_)) * ranks_per_core_);
       for (const int rank : others_) {
         const Peer& peer = peers_[rank];
         const std::byte* data = (peer.sends_all ? x : peer.outbox) + start;
@@ -262,7 +264,7 @@ class Mpi final : public harness::Contender {
         peer.offsets[i] = next_row_[peer.received.slots[i].expert]++ * row_bytes_;
       }
     }
-    batch_bytes_ = (rows + tokens_) * row_bytes_;
+    batch_bytes_ = (rows + tokens_) * row_bytes_ * ranks_per_core_;
   }
 
   // Copies the peer's tokens from `begin` to `end`, which start at `source`, to their rows.
@@ -335,6 +337,7 @@ class Mpi final : public harness::Contender {
   size_t row_bytes_;
   int rank_;
   int ranks_;
+  size_t ranks_per_core_;
   size_t dispatch_tokens_;  // In one piece.
   size_t combine_tokens_;
   Pages rows_;

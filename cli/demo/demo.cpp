@@ -13,6 +13,7 @@
 #include "harness/gather.hpp"
 #include "harness/stopwatch.hpp"
 #include "harness/table.hpp"
+#include "harness/together.hpp"
 
 namespace tilewire::cli {
 namespace {
@@ -164,7 +165,7 @@ void demo() {
   Report report = run_layer(comm, batch, out);
   // The experts round their answers, and combine rounds their sum.
   const double tolerance = 2.01 * harness::FloatFormat(kDtype).roundoff();
-  harness::together(comm, "demo", [&] {
+  harness::together(comm, [&] {
     report.error = largest_error(batch, out);
     if (report.error > tolerance) {
       harness::fail("the output differs from one process's by {:.2f}%", 100 * report.error);

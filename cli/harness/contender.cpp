@@ -65,6 +65,7 @@ class Floor final : public Contender {
  public:
   explicit Floor(const Setup& setup)
       : shape_(setup.shape),
+        ranks_per_core_(setup.ranks_per_core),
         rows_(setup.max_rows * shape_.row_bytes()),
         answers_(setup.max_rows * shape_.row_bytes()),
         counts_(shape_.num_experts),
@@ -88,7 +89,7 @@ class Floor final : public Contender {
       }
       first_slot_[(slot / shape_.top_k) + 1] = used;
     }
-    batch_bytes_ = (shape_.tokens + used) * shape_.row_bytes();
+    batch_bytes_ = (shape_.tokens + used) * shape_.row_bytes() * ranks_per_core_;
   }
 
   Delivery dispatch(const Inputs& inputs) override {
@@ -118,6 +119,7 @@ class Floor final : public Contender {
   }
 
   Shape shape_;
+  size_t ranks_per_core_;
   Pages rows_;
   Pages answers_;
   std::vector<int64_t> counts_;

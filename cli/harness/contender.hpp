@@ -69,6 +69,8 @@ struct Setup {
   const Comm& world;
   Shape shape;
   size_t max_rows;  // The most that this rank receives in any round.
+  // Ranks that share a core share its cache, so all their bytes count as a batch of row operations.
+  size_t ranks_per_core;
 };
 
 struct Entrant {

@@ -1,5 +1,7 @@
 #include "harness/measure.hpp"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <limits>
 #include <memory>
@@ -11,6 +13,7 @@
 #include "harness/pages.hpp"
 #include "harness/progress.hpp"
 #include "harness/stopwatch.hpp"
+#include "harness/together.hpp"
 #include "harness/workload.hpp"
 
 namespace tilewire::harness {
@@ -47,6 +50,15 @@ void refuse_if_too_large(const Shape& shape, int ranks, size_t contenders) {
   }
 }
 
+// Collective. At least 1.
+size_t ranks_per_core(const Comm& world) {
+  cpu_set_t own{};
+  sched_getaffinity(0, sizeof own, &own);
+  cpu_set_t any{};
+  for (const cpu_set_t& rank : gather_one(world, own)) CPU_OR(&any, &any, &rank);
+  return std::max(1, world.size() / std::max(1, CPU_COUNT(&any)));
+}
+
 // Pushes everything else out of the caches.
 class CacheFlusher {
  public:
@@ -78,7 +90,7 @@ class Lane {
       max_rows_ = std::max(max_rows_, workload_.rows());
       max_visitors_ = std::max(max_visitors_, workload_.visitors());
     }
-    contender_ = entrant.make({world, shape_, max_rows_});
+    contender_ = entrant.make({world, shape_, max_rows_, ranks_per_core(world)});
   }
 
   Round play(int64_t batch, Stopwatch& stopwatch, const CacheFlusher& flusher) {
@@ -116,7 +128,13 @@ class Lane {
  private:
   template <class Check>
   void checked(const Check& check) const {
-    together(world_, fmt::format("wrong result from '{}'", name_).c_str(), check);
+    together(world_, [&] {
+      try {
+        check();
+      } catch (const std::runtime_error& error) {
+        fail("wrong result from '{}': {}", name_, error.what());
+      }
+    });
   }
 
   // Ranks that share a core start their clocks only once they get it. So there, every rank's time

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "harness/failure.hpp"
+#include "harness/together.hpp"
 
 namespace tilewire::harness {
 
 Problem load_problem(const Comm& world, const Request& request) {
   Problem problem;
-  together(world, "routing", [&] { problem.routing = open_routing(request.routing); });
+  together(world, [&] { problem.routing = open_routing(request.routing); });
   const std::filesystem::path file = request.routing.file;
   problem.name = file.empty() ? "uniform" : file.stem().string();
   problem.shape = {.tokens = request.tokens,
