@@ -72,17 +72,18 @@ Pieces fastest_pieces(const Comm& world, const harness::Problem& problem, const 
   if (options.piece_bytes != 0) return {options.piece_bytes, options.piece_bytes};
   const size_t batch_bytes = problem.shape.tokens * problem.shape.row_bytes();
   std::vector<size_t> sizes;
-  std::vector<harness::Entrant> variants;
-  for (const size_t bytes : {64 << 10, 256 << 10, 1 << 20, 4 << 20}) {
+  if (batch_bytes <= 2 << 20) sizes.push_back(kJoined);
+  for (const size_t bytes : {128 << 10, 320 << 10, 1 << 20, 4 << 20}) {
     sizes.push_back(bytes);
-    variants.push_back(mpi_entrant({bytes, bytes}));
     if (bytes >= batch_bytes) break;
   }
-  if (sizes.size() == 1) return {sizes.front(), sizes.front()};
+  std::vector<harness::Entrant> variants(sizes.size());
+  std::ranges::transform(sizes, variants.begin(),
+                         [](size_t bytes) { return mpi_entrant({bytes, bytes}); });
   harness::Method trial = options.request.method;
-  trial.warmup = 2;
+  trial.warmup = options.quick ? 1 : 5;
   trial.rounds =
-      std::clamp<int64_t>((64 << 20) / batch_bytes / world.size(), 7, options.quick ? 9 : 51);
+      std::clamp<int64_t>((128 << 20) / batch_bytes / world.size(), 5, options.quick ? 5 : 101);
   const auto scores = harness::measure(world, problem, variants, trial).scores;
   const auto fastest = [&](harness::Timing harness::Score::* call) {
     const auto median = [&](const harness::Score& score) { return (score.*call).median_us; };
@@ -130,7 +131,7 @@ int parse_and_run(int argc, char** argv) {
       ->check(harness::between(1, 1 << 30));
   CLI11_PARSE(app, argc, argv);
 
-  MPI_Init(nullptr, nullptr);
+  start_mpi();
   run(options);
   MPI_Finalize();
   return EXIT_SUCCESS;

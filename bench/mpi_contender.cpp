@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <numeric>
-#include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "harness/pages.hpp"
@@ -15,6 +18,12 @@ namespace tilewire::bench {
 namespace {
 
 using harness::Pages;
+
+// Messages up to this size are copied through MPI's shared memory with no hand-shake. Open MPI's
+// default of 4 KiB is up to twice as slow for small batches. Larger ones are copied once, by the
+// kernel.
+constexpr size_t kEagerBytes = 160 << 10;
+constexpr size_t kLongBurst = 16;  // Messages to one peer.
 
 enum Tag : uint8_t { kSlots, kRows, kSums };
 
@@ -59,7 +68,8 @@ struct Peer {
   std::vector<size_t> offsets;  // Of each received slot's row.
   bool sends_all = false;       // This rank sends its whole batch, unpacked.
   bool receives_all = false;
-  size_t piece = 0;  // The next to arrive in a dispatch.
+  size_t piece = 0;                 // The next to arrive in a dispatch.
+  std::vector<MPI_Request> window;  // The receives of those after it.
   std::byte* outbox = nullptr;
   std::byte* inbox = nullptr;
   std::byte* cursor = nullptr;
@@ -74,8 +84,10 @@ class Mpi final : public harness::Contender {
         rank_(setup.world.rank()),
         ranks_(setup.world.size()),
         ranks_per_core_(setup.ranks_per_core),
+        joined_(pieces.dispatch_bytes == kJoined),
         dispatch_tokens_(piece_tokens(pieces.dispatch_bytes)),
         combine_tokens_(piece_tokens(pieces.combine_bytes)),
+        window_(dispatch_tokens_ * row_bytes_ <= kEagerBytes ? count_pieces(dispatch_tokens_) : 1),
         rows_(setup.max_rows * row_bytes_),
         answers_(setup.max_rows * row_bytes_),
         boxes_(2 * box_bytes() * (ranks_ - 1)),
@@ -95,6 +107,7 @@ class Mpi final : public harness::Contender {
       peer.sent.slots.resize(shape_.slots());
       peer.received.slots.resize(shape_.slots());
       peer.offsets.resize(shape_.slots());
+      peer.window.assign(window_, MPI_REQUEST_NULL);
     }
     // Starting after itself, each rank serves the others in a different order.
     for (int step = 1; step < ranks_; ++step) {
@@ -107,37 +120,13 @@ class Mpi final : public harness::Contender {
     for (auto& requests : sends_) requests.reserve((tokens_ + 1) * ranks_);
   }
 
-  // The slots go first, so that a rank can lay out its rows and copy its own tokens while the
-  // others' are on their way. Receives have room for anything, so no counts are exchanged.
   harness::Delivery dispatch(const harness::Inputs& inputs) override {
-    auto& [slot_receives, row_receives] = receives_;
-    for (const int rank : others_) {
-      Peer& peer = peers_[rank];
-      receive(peer.received.slots.data(), shape_.slots() * sizeof(Slot), rank, kSlots,
-              slot_receives);
-      receive(peer.inbox, dispatch_tokens_ * row_bytes_, rank, kRows, row_receives);
-      peer.piece = 0;
+    if (joined_) {
+      dispatch_joined(inputs);
+    } else {
+      dispatch_in_pieces(inputs);
     }
-    sort_slots(inputs);
-    for (const int rank : others_) {
-      const SlotList& sent = peers_[rank].sent;
-      send(sent.slots.data(), sent.size * sizeof(Slot), rank, kSlots, sends_[0]);
-    }
-    send_rows(inputs.x);
-    MPI_Waitall(ranks_, slot_receives.data(), statuses_.data());
-    lay_out();
-
-    fan_out(peers_[rank_], inputs.x, 0, tokens_);
-    for (int rank = wait_any(row_receives); rank != MPI_UNDEFINED; rank = wait_any(row_receives)) {
-      Peer& peer = peers_[rank];
-      const size_t begin = peer.piece++ * dispatch_tokens_;
-      fan_out(peer, peer.inbox, begin, begin + dispatch_tokens_);
-      if (begin + dispatch_tokens_ < tokens_) {
-        receive(peer.inbox, dispatch_tokens_ * row_bytes_, rank, kRows, row_receives);
-      }
-    }
-    finish(sends_[0]);
-    tw_rows_drain();
+    conclude(dispatch_tokens_);
     return {rows_.data(), counts_.data()};
   }
 
@@ -145,13 +134,12 @@ class Mpi final : public harness::Contender {
   // it is finished.
   void combine(std::byte* out) override {
     for (Peer& peer : peers_) peer.sent.next = peer.received.next = 0;
-    const size_t pieces = (tokens_ + combine_tokens_ - 1) / combine_tokens_;
+    const size_t pieces = count_pieces(combine_tokens_);
     for (size_t piece = 0; piece <= pieces; ++piece) {
       if (piece < pieces) send_partial_sums(piece);
       if (piece > 0) finish_sums(piece - 1, out);
     }
-    for (auto& requests : sends_) finish(requests);
-    tw_rows_drain();
+    conclude(combine_tokens_);
   }
 
   [[nodiscard]] std::byte* answers() const override { return answers_.data(); }
@@ -168,8 +156,17 @@ class Mpi final : public harness::Contender {
     const size_t pieces = (((tokens_ * row_bytes_) - 1) / bytes) + 1;
     return (tokens_ + pieces - 1) / pieces;
   }
+  [[nodiscard]] size_t count_pieces(size_t tokens_each) const {
+    return (tokens_ + tokens_each - 1) / tokens_each;
+  }
+  [[nodiscard]] std::byte* inbox_of(const Peer& peer, size_t piece) const {
+    return peer.inbox + (piece % window_ * dispatch_tokens_ * row_bytes_);
+  }
   [[nodiscard]] size_t box_bytes() const {
-    return std::max(tokens_, 2 * combine_tokens_) * row_bytes_;
+    const size_t rows =
+        std::max(count_pieces(dispatch_tokens_) * dispatch_tokens_, 2 * combine_tokens_);
+    const size_t bytes = (rows * row_bytes_) + (shape_.slots() * sizeof(Slot)) + sizeof(size_t);
+    return (bytes + 63) / 64 * 64;
   }
   // Packing costs a copy of each needed row, which only pays if it saves moving many others.
   [[nodiscard]] bool goes_unpacked(const SlotList& list) const {
@@ -180,8 +177,8 @@ class Mpi final : public harness::Contender {
     MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, rank, tag, MPI_COMM_WORLD,
               &requests.emplace_back());
   }
-  static void receive(void* data, size_t bytes, int rank, Tag tag, Requests& requests) {
-    MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, rank, tag, MPI_COMM_WORLD, &requests[rank]);
+  static void receive(void* data, size_t bytes, int rank, Tag tag, MPI_Request& request) {
+    MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, rank, tag, MPI_COMM_WORLD, &request);
   }
   static int wait_any(Requests& requests) {
     int index = MPI_UNDEFINED;
@@ -191,6 +188,89 @@ class Mpi final : public harness::Contender {
   static void finish(Requests& requests) {
     MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
     requests.clear();
+  }
+
+  // The slots go first, so that a rank can lay out its rows and copy its own tokens while the
+  // others' are on their way. Receives have room for anything, so no counts are exchanged.
+  void dispatch_in_pieces(const harness::Inputs& inputs) {
+    auto& [slot_receives, row_receives] = receives_;
+    for (const int rank : others_) {
+      Peer& peer = peers_[rank];
+      receive(peer.received.slots.data(), shape_.slots() * sizeof(Slot), rank, kSlots,
+              slot_receives[rank]);
+      for (size_t piece = 0; piece < window_; ++piece) receive_rows(rank, piece);
+      row_receives[rank] = std::exchange(peer.window.front(), MPI_REQUEST_NULL);
+      peer.piece = 0;
+    }
+    sort_slots(inputs);
+    for (const int rank : others_) {
+      const SlotList& sent = peers_[rank].sent;
+      send(sent.slots.data(), sent.size * sizeof(Slot), rank, kSlots, sends_[0]);
+    }
+    send_rows(inputs.x);
+    MPI_Waitall(ranks_, slot_receives.data(), statuses_.data());
+    for (const int rank : others_) {
+      Peer& peer = peers_[rank];
+      peer.received.size = bytes_from(rank) / sizeof(Slot);
+      peer.receives_all = goes_unpacked(peer.received);
+    }
+    lay_out();
+
+    fan_out(peers_[rank_], inputs.x, 0, tokens_);
+    for (int rank = wait_any(row_receives); rank != MPI_UNDEFINED; rank = wait_any(row_receives)) {
+      Peer& peer = peers_[rank];
+      const size_t piece = peer.piece++;
+      fan_out(peer, inbox_of(peer, piece), piece * dispatch_tokens_,
+              (piece + 1) * dispatch_tokens_);
+      receive_rows(rank, piece + window_);
+      row_receives[rank] = std::exchange(peer.window[peer.piece % window_], MPI_REQUEST_NULL);
+    }
+  }
+
+  // One message to each peer: packed rows, then their slots, then the number of those.
+  void dispatch_joined(const harness::Inputs& inputs) {
+    Requests& receives = receives_[0];
+    for (const int rank : others_)
+      receive(peers_[rank].inbox, box_bytes(), rank, kRows, receives[rank]);
+    sort_slots(inputs);
+    pack(inputs.x, 0, tokens_, plan_packing());
+    for (const int rank : others_) {
+      const Peer& peer = peers_[rank];
+      void* end = mempcpy(peer.cursor, peer.sent.slots.data(), peer.sent.size * sizeof(Slot));
+      end = mempcpy(end, &peer.sent.size, sizeof(size_t));
+      send(peer.outbox, static_cast<std::byte*>(end) - peer.outbox, rank, kRows, sends_[0]);
+    }
+    MPI_Waitall(ranks_, receives.data(), statuses_.data());
+    for (const int rank : others_) {
+      SlotList& list = peers_[rank].received;
+      const std::byte* end = peers_[rank].inbox + bytes_from(rank) - sizeof(size_t);
+      std::memcpy(&list.size, end, sizeof(size_t));
+      std::memcpy(list.slots.data(), end - (list.size * sizeof(Slot)), list.size * sizeof(Slot));
+    }
+    lay_out();
+    fan_out(peers_[rank_], inputs.x, 0, tokens_);
+    for (const int rank : others_) fan_out(peers_[rank], peers_[rank].inbox, 0, tokens_);
+  }
+
+  void conclude(size_t tokens_each) {
+    for (auto& requests : sends_) finish(requests);
+    tw_rows_drain();
+    // After a long burst, Open MPI may still hold back a reply that a peer waits for, and it sends
+    // that only during a call.
+    if (count_pieces(tokens_each) > kLongBurst) MPI_Barrier(MPI_COMM_WORLD);
+  }
+
+  [[nodiscard]] size_t bytes_from(int rank) const {
+    int bytes = 0;
+    MPI_Get_count(&statuses_[rank], MPI_BYTE, &bytes);
+    return bytes;
+  }
+
+  void receive_rows(int rank, size_t piece) {
+    if (piece * dispatch_tokens_ >= tokens_) return;
+    Peer& peer = peers_[rank];
+    receive(inbox_of(peer, piece), dispatch_tokens_ * row_bytes_, rank, kRows,
+            peer.window[piece % window_]);
   }
 
   void sort_slots(const harness::Inputs& inputs) {
@@ -207,18 +287,23 @@ class Mpi final : public harness::Contender {
     std::swap(peers_[rank_].sent, peers_[rank_].received);
   }
 
-  void send_rows(const std::byte* x) {
+  // Decides which peers get packed rows, and gives the bytes of those.
+  size_t plan_packing() {
     size_t packed_bytes = 0;
     for (const int rank : others_) {
       Peer& peer = peers_[rank];
-      peer.sends_all = goes_unpacked(peer.sent);
+      peer.sends_all = !joined_ && goes_unpacked(peer.sent);
       if (!peer.sends_all) packed_bytes += peer.sent.count_tokens() * row_bytes_;
     }
+    return packed_bytes;
+  }
+
+  void send_rows(const std::byte* x) {
+    const size_t packed_bytes = plan_packing();
     for (size_t begin = 0; begin < tokens_; begin += dispatch_tokens_) {
       const size_t end = std::min(begin + dispatch_tokens_, tokens_);
       const size_t start = begin * row_bytes_;
-      if (packed_bytes > 0)
-        pack(x, begin, end, (packed_bytes + (tokens_ * row_bytes_)) * ranks_per_core_);
+      if (packed_bytes > 0) pack(x, begin, end, packed_bytes);
       for (const int rank : others_) {
         const Peer& peer = peers_[rank];
         const std::byte* data = (peer.sends_all ? x : peer.outbox) + start;
@@ -230,7 +315,8 @@ class Mpi final : public harness::Contender {
   }
 
   // Reads each token once, however many ranks need it.
-  void pack(const std::byte* x, size_t begin, size_t end, size_t batch_bytes) {
+  void pack(const std::byte* x, size_t begin, size_t end, size_t packed_bytes) {
+    const size_t batch_bytes = (packed_bytes + (tokens_ * row_bytes_)) * ranks_per_core_;
     for (const int rank : others_) peers_[rank].cursor = peers_[rank].outbox + (begin * row_bytes_);
     for (size_t token = begin; token < end; ++token) {
       size_t count = 0;
@@ -244,13 +330,6 @@ class Mpi final : public harness::Contender {
   }
 
   void lay_out() {
-    for (const int rank : others_) {
-      int bytes = 0;
-      MPI_Get_count(&statuses_[rank], MPI_BYTE, &bytes);
-      Peer& peer = peers_[rank];
-      peer.received.size = bytes / sizeof(Slot);
-      peer.receives_all = goes_unpacked(peer.received);
-    }
     peers_[rank_].receives_all = true;
     std::ranges::fill(counts_, 0);
     size_t rows = 0;
@@ -291,7 +370,8 @@ class Mpi final : public harness::Contender {
     const size_t piece_bytes = combine_tokens_ * row_bytes_;
     const size_t half = piece % 2;
     for (const int rank : others_) {
-      receive(peers_[rank].inbox + (half * piece_bytes), piece_bytes, rank, kSums, receives_[half]);
+      receive(peers_[rank].inbox + (half * piece_bytes), piece_bytes, rank, kSums,
+              receives_[half][rank]);
     }
     finish(sends_[half]);
     for (const int rank : others_) {
@@ -338,8 +418,13 @@ class Mpi final : public harness::Contender {
   int rank_;
   int ranks_;
   size_t ranks_per_core_;
+  bool joined_;
   size_t dispatch_tokens_;  // In one piece.
   size_t combine_tokens_;
+  // Pieces that one peer's dispatch has receives for. Eager ones come unasked and would be copied
+  // once more if they found none. Others wait, so one buffer serves them all and stays in the
+  // cache.
+  size_t window_;
   Pages rows_;
   Pages answers_;
   Pages boxes_;
@@ -357,6 +442,20 @@ class Mpi final : public harness::Contender {
 };
 
 }  // namespace
+
+void start_mpi() {
+  const auto suggest = [](const std::string& name, size_t value) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): no thread has started yet
+    setenv(("OMPI_MCA_btl_" + name).c_str(), std::to_string(value).c_str(), /*replace=*/0);
+  };
+  // Open MPI 4 calls its shared-memory transport "vader", and 5 calls it "sm".
+  const std::string transport = OMPI_MAJOR_VERSION < 5 ? "vader" : "sm";
+  for (const char* limit : {"_eager_limit", "_rndv_eager_limit", "_max_send_size"}) {
+    suggest(transport + limit, kEagerBytes + 256);  // With room for the header.
+  }
+  suggest(transport + "_segment_size", 64 << 20);
+  MPI_Init(nullptr, nullptr);
+}
 
 harness::Entrant mpi_entrant(Pieces pieces) {
   return {"mpi",

@@ -1,10 +1,17 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "harness/contender.hpp"
 
 namespace tilewire::bench {
+
+// MPI_Init, with tuned settings wherever the environment has none.
+void start_mpi();
+
+// As a size of dispatch's pieces: all rows for a peer in one message, together with their routing.
+constexpr size_t kJoined = SIZE_MAX;
 
 // The most that one message carries in each direction. Small pieces are used while they are still
 // in the cache; large ones need fewer hand-shakes.

@@ -19,6 +19,7 @@ tw_status tw_dispatch(tw_comm comm, tw_ep ep, const tw_matrix* x, const tw_matri
   const tw_status status = real(comm, ep, x, expert_ids, weights, dispatched);
   if (status != TW_OK) return status;
   if (has_fault("count")) ++*(int64_t*)dispatched->counts;
+  if (has_fault("bit")) *last_row(&dispatched->rows) ^= 1; /* Too small for a sum to show. */
   for (int64_t i = 0; has_fault("swap") && i < x->cols; ++i) {
     uint16_t* first = dispatched->rows.data;
     uint16_t* last = last_row(&dispatched->rows);

@@ -111,7 +111,8 @@ def faulty(tmp_path_factory):
     ("fault", "message"),
     [
         ("count", "rows, but should get"),
-        ("swap", "dispatched row"),
+        ("swap", "combined token"),
+        ("bit", "dispatched row"),
         ("element", "combined token 7, column 63"),
         ("nan", "is nan"),
         ("stale", "combined token"),
