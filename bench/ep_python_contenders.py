@@ -4,9 +4,13 @@ Each times its own calls, after two barriers: a rank that slept in the first wak
 second lines the ranks up. A timed call also releases the previous round's result.
 """
 
+import contextlib
 import ctypes
+import mmap
+import os
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -29,9 +33,16 @@ class Contender(ABC):
     def __init__(self, comm: tw.Communicator, shape: Shape):
         self.comm = comm
         self.shape = shape
-        self.x: Array = np.empty((shape.tokens, shape.hidden), np.float16)
+        # Private memory, but page-aligned: where malloc happened to put it would favour some.
+        pages = mmap.mmap(-1, shape.tokens * shape.hidden * 2, mmap.MAP_PRIVATE)
+        self.x: Array = np.ndarray((shape.tokens, shape.hidden), np.float16, pages)
         self.ids: Array = np.empty((shape.tokens, shape.top_k), np.int64)
         self.weights: Array = np.empty((shape.tokens, shape.top_k), np.float32)
+
+    @contextlib.contextmanager
+    def scheduling(self) -> Iterator[None]:
+        """Where and how threads run during this contender's turn."""
+        yield
 
     def line_up(self) -> None:
         self.comm.barrier()
@@ -116,8 +127,19 @@ class FromTorch(FromNumPy):
         self._inputs = tuple(map(torch.from_numpy, self._inputs))
 
 
+def schedule_gloo_threads(cores: set[int], policy: int) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        if "gloo" in (thread / "comm").read_text():
+            os.sched_setaffinity(int(thread.name), cores)
+            os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
+
+
 class Gloo(Contender):
-    """The usual PyTorch code, with its large buffers made ahead and its sums left in float16."""
+    """The usual PyTorch code, with its large buffers made ahead and its sums left in float16.
+
+    It runs unbound, as under torchrun. Bound to one core, gloo's polling thread preempts the thread
+    whose lock it wants, and small messages take a whole time slice.
+    """
 
     def __init__(self, comm: tw.Communicator, shape: Shape):
         super().__init__(comm, shape)
@@ -130,6 +152,17 @@ class Gloo(Contender):
         self._grouped = torch.empty_like(self._received)
         self._local_expert = torch.arange(shape.num_experts // comm.size).repeat(comm.size)
         self.out = torch.empty_like(self._x)
+        self._own_cores = os.sched_getaffinity(0)
+        cores = [set[int]()] * comm.size
+        dist.all_gather_object(cores, self._own_cores)
+        self._all_cores = set[int]().union(*cores)
+
+    @contextlib.contextmanager
+    def scheduling(self) -> Iterator[None]:
+        schedule_gloo_threads(self._all_cores, os.SCHED_OTHER)
+        os.sched_setaffinity(0, self._all_cores)
+        yield
+        os.sched_setaffinity(0, self._own_cores)
 
     def dispatch(self) -> int:
         ranks = self.comm.size
@@ -167,3 +200,12 @@ class Gloo(Contender):
         self._sent.mul_(self._weights.view(-1, 1)[self._slots].half())
         self.out.zero_().index_add_(0, self._tokens, self._sent)
         return perf_counter_ns() - start
+
+
+class TunedGloo(Gloo):
+    """The same code at its fastest: bound, with gloo's threads forbidden to preempt."""
+
+    @contextlib.contextmanager
+    def scheduling(self) -> Iterator[None]:
+        schedule_gloo_threads(self._own_cores, os.SCHED_BATCH)
+        yield

@@ -27,6 +27,10 @@ class Shape:
     num_experts: int
     routing_file: str | None = None  # None: uniform routing.
 
+    def __str__(self) -> str:
+        routing = Path(self.routing_file or "uniform").stem
+        return f"{routing}, {self.tokens} x {self.hidden}, top-{self.top_k} of {self.num_experts}"
+
 
 def draw_routes(shape: Shape, routing_dir: Path, count: int) -> tuple[Array, Array]:
     """The ids and weights of `count` tokens."""
