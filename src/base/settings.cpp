@@ -48,6 +48,11 @@ bool parse_log(std::string_view value, Settings& settings) {
   return settings.log != LogLevel::kOff || value == "off";
 }
 
+bool parse_relay(std::string_view value, Settings& settings) {
+  if (value == "always" || value == "never") settings.relay = value == "always";
+  return settings.relay || value == "auto";
+}
+
 using View = std::string_view;
 
 constexpr auto kSettings = std::to_array<Setting>({
@@ -59,8 +64,13 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"TILEWIRE_THREADS", "the rank's share of its cores",
      "Threads for large batches, 1 or more. Affinity and the cgroup's quota still cap it.", false,
      [](View value, Settings& s) { return parse_at_least(1, value, s.threads); }},
+    {"TILEWIRE_RELAY", "auto",
+     "Whether a token with several experts on a peer is sent once and copied there: auto, always "
+     "or never.",
+     false, parse_relay},
     {"TILEWIRE_MEMORY_LIMIT", "the machine's or the cgroup's memory",
-     "Most shared memory for one rank of one communicator, in bytes; K, M, G or T may follow.",
+     "Most shared memory for one rank of one communicator, in bytes; K, M, G or T may follow. The "
+     "lowest of any rank holds for all.",
      false, [](View value, Settings& s) { return parse_bytes(value, s.memory_limit); }},
     {"TILEWIRE_CACHE_LIMIT", "a quarter of memory, divided among the ranks",
      "Most free shared memory that one rank keeps for reuse, in bytes; K, M, G or T may follow.",

@@ -21,6 +21,7 @@ struct Settings {
   std::string notify;
   std::optional<int64_t> timeout_ms;
   std::optional<int> threads;
+  std::optional<bool> relay;
   std::optional<uint64_t> memory_limit;
   std::optional<uint64_t> cache_limit;
   uint64_t counter_start = 0;

@@ -85,10 +85,13 @@ std::string job_name(const Launcher& launcher, const Settings& settings) {
   return name;
 }
 
-void check_place(int rank, int size) {
-  if (size < 1 || size > kMaxRanks) reject("size is {}, but must be 1 to {}", size, kMaxRanks);
+void check_place(int rank, int size, const char* rank_name = "rank",
+                 const char* size_name = "size") {
+  if (size < 1 || size > kMaxRanks)
+    reject("{} is {}, but must be 1 to {}", size_name, size, kMaxRanks);
   if (rank < 0 || rank >= size) {
-    reject("rank is {}, but the ranks of a world of {} run from 0 to {}", rank, size, size - 1);
+    reject("{} is {}, but {} is {}, so the ranks run from 0 to {}", rank_name, rank, size_name,
+           size, size - 1);
   }
 }
 
@@ -116,7 +119,7 @@ Invitation Invitation::from_launcher(const Settings& settings) {
   if (launcher == nullptr) return {};
   const int rank = number_from(launcher->rank);
   const int size = number_from(launcher->size);
-  check_place(rank, size);
+  check_place(rank, size, launcher->rank, launcher->size);
   if (launcher->local_size != nullptr) {
     const std::string_view here = environment(launcher->local_size);
     if (!here.empty() && parse_number<int>(here) != size) {

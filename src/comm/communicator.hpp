@@ -13,6 +13,7 @@
 #include "comm/health.hpp"
 #include "devices/cpu/device.hpp"
 #include "transports/shm/arena.hpp"
+#include "transports/shm/distance.hpp"
 #include "transports/shm/link.hpp"
 
 namespace tilewire {
@@ -47,6 +48,8 @@ class Communicator {
   [[nodiscard]] shm::Arena& arena() const { return *arena_; }
   [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] cpu::Device& device() { return device_; }
+  // For collective calls only.
+  [[nodiscard]] shm::Distance& distance() { return distance_; }
 
   // Fails if the communicator is broken, or a peer has died or given up.
   void check();
@@ -76,6 +79,7 @@ class Communicator {
   std::shared_ptr<shm::Arena> arena_;
   Health health_;
   cpu::Device device_;
+  shm::Distance distance_;
   std::atomic<bool> in_collective_{false};
 
   std::mutex retired_mutex_;

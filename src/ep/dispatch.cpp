@@ -1,5 +1,6 @@
 #include "tilewire/kernels/dispatch.hpp"
 
+#include <optional>
 #include <utility>
 
 #include "base/dtype.hpp"
@@ -53,7 +54,8 @@ void allocate_plan(shm::Arena& arena, kernels::DispatchArgs& args, Plan& plan) {
 
 Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const tw_matrix* x,
                     const tw_matrix* expert_ids, const tw_matrix* weights) {
-  shm::Arena& arena = call.comm().arena();
+  Communicator& comm = call.comm();
+  shm::Arena& arena = comm.arena();
   Dispatched result;
   Plan& plan = result.plan;
   plan.layer = std::move(layer);
@@ -73,19 +75,28 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   args.x = dense_x.rows();
 
   const size_t row_bytes = args.layer.row_bytes();
+  const size_t batch_bytes = args.tokens * row_bytes * (args.layer.top_k + 1);
+  // Only a token with two experts on a peer gains by a relay. Streamed rows go through memory
+  // whoever writes them, and gain nothing.
+  const std::optional<bool> forced = comm.heritage().settings.relay;
+  const bool may_gain = args.layer.top_k >= 2 * comm.link().size();
+  args.relay =
+      forced.value_or(may_gain && comm.distance().far() && !comm.device().streams(batch_bytes));
+
+  if (may_gain) comm.distance().before(comm.link());
   do {
-    if (report.rows * row_bytes > result.rows.bytes()) {
+    if (report.needed_bytes > result.rows.bytes()) {
       result.rows = {};
-      result.rows = call.prepare([&] { return arena.allocate(report.rows * row_bytes); });
+      result.rows = call.prepare([&] { return arena.allocate(report.needed_bytes); });
     }
     args.offer = {result.rows.offset(), result.rows.bytes()};
-    call.launch<kernels::Dispatch<shm::Link>>(args,
-                                              args.tokens * row_bytes * (args.layer.top_k + 1));
+    call.launch<kernels::Dispatch<shm::Link>>(args, batch_bytes);
   } while (report.outcome == kernels::Outcome::kNeedsRoom);
 
   if (report.bad_route != kernels::kNoBadRoute) confess_bad_id(call, args, report.bad_route);
   if (report.outcome != kernels::Outcome::kDone)
     call.explain(plan.layer->dispatch_signature().text());
+  if (may_gain) comm.distance().after(comm.link());
   result.rows.shrink(report.rows * row_bytes);
   plan.rows = report.rows;
   plan.round = call.sequence();

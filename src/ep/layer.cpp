@@ -81,7 +81,9 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
   // For each token: its rows, a row of output, and a plan.
   const size_t token_bytes = ((options.top_k + 1) * shape_.row_bytes()) +
                              (options.top_k * (sizeof(kernels::Route) + sizeof(float)));
-  if (options.max_tokens != 0) comm->arena().reserve(options.max_tokens * token_bytes);
+  size_t bytes = 0;
+  if (__builtin_mul_overflow(options.max_tokens, token_bytes, &bytes)) bytes = SIZE_MAX;
+  if (bytes != 0) comm->arena().reserve(bytes);
 }
 
 void Layer::seat(const std::vector<int32_t>& placement, int rank, int size) {

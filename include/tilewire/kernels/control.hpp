@@ -28,6 +28,11 @@ TW_FN constexpr size_t notice(uint32_t source, uint64_t sequence) {
   return (4 * kSpacing) + (((2 * size_t{source}) + (sequence & 1)) * kNoticeBytes);
 }
 
-TW_FN constexpr size_t bytes(uint32_t ranks) { return notice(ranks, 0); }
+// A word that the owner writes for `reader` to time. Belongs to the transport.
+TW_FN constexpr size_t probe(uint32_t ranks, uint32_t reader) {
+  return notice(ranks, 0) + (reader * kSpacing);
+}
+
+TW_FN constexpr size_t bytes(uint32_t ranks) { return probe(ranks, ranks); }
 
 }  // namespace tilewire::kernels::control

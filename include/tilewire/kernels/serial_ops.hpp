@@ -88,6 +88,13 @@ struct SerialOps {
     return kNoBadRoute;
   }
 
+  // Turns the position in each route into a row: the next one, by that position's cursor.
+  TW_FN static void number(TW_GLOBAL Route* routes, size_t count, TW_GLOBAL uint32_t* cursors) {
+    for (size_t i = 0; i < count; ++i) {
+      if (routes[i].rank != kNoRank) routes[i].row = cursors[routes[i].row]++;
+    }
+  }
+
   // Converts the rows `tokens` of a float matrix into the same rows of a dense FP32 one.
   TW_FN static void widen(const tw_matrix source, Range tokens, TW_GLOBAL float* target) {
     target += tokens.begin * source.cols;

@@ -21,6 +21,14 @@ class Device {
 
   [[nodiscard]] const Budget& budget() const { return budget_; }
 
+  // Whether a batch that reads and writes this much is written past the cache.
+  [[nodiscard]] bool streams(size_t batch_bytes) const {
+    if (batch_bytes < kBytesPerThread) return false;
+    // Ranks that share a core share its cache too.
+    const double cores = std::min<double>(budget_.cores, threads_for(batch_bytes));
+    return outgrows_cache(static_cast<size_t>(static_cast<double>(batch_bytes) / cores));
+  }
+
   // The setting of a launch on the calling thread alone.
   [[nodiscard]] Launch solo(Supervisor& supervisor, int64_t timeout_ns) const {
     return {&bell_, &supervisor, timeout_ns, !budget_.oversubscribed()};
@@ -32,12 +40,9 @@ class Device {
   bool launch(const Link& link, const typename Kernel::Args& args, size_t batch_bytes,
               Supervisor& supervisor, int64_t timeout_ns, Halt halt) {
     Launch launch = solo(supervisor, timeout_ns);
-    if (batch_bytes >= 2 * kBytesPerThread) {
-      launch.cores = team_.muster(std::min<size_t>(budget_.threads, batch_bytes / kBytesPerThread));
-      // Ranks that share a core share its cache too.
-      const double cores = std::min<double>(budget_.cores, launch.cores);
-      launch.stream = outgrows_cache(static_cast<size_t>(static_cast<double>(batch_bytes) / cores));
-    }
+    if (const uint32_t threads = threads_for(batch_bytes); threads > 1)
+      launch.cores = team_.muster(threads);
+    launch.stream = streams(batch_bytes);
     const typename Kernel::Layout layout(args, link.size());
     char* shared = workspace(launch.cores * (layout.shared_bytes + layout.scratch_bytes));
     char* scratch = shared + (launch.cores * layout.shared_bytes);
@@ -65,6 +70,10 @@ class Device {
   static constexpr size_t kBytesPerThread = size_t{1} << 20;
 
   struct alignas(kernels::kLineBytes) Line {};
+
+  [[nodiscard]] uint32_t threads_for(size_t batch_bytes) const {
+    return std::clamp<size_t>(batch_bytes / kBytesPerThread, 1, budget_.threads);
+  }
 
   char* workspace(size_t bytes) {
     if (workspace_.size() * sizeof(Line) < bytes) workspace_.resize(bytes / sizeof(Line));

@@ -166,11 +166,13 @@ bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, 
 }
 
 // Streams the whole lines of `target`. Its ragged ends share lines with other rows, so are cached.
+template <bool Last>
 void stream_row(char* target, const char* source, size_t bytes) {
   const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(target) % kLineBytes);
   const size_t end = head + ((bytes - head) / kLineBytes * kLineBytes);
   if (head != 0) std::memcpy(target, source, head);
   for (size_t offset = head; offset < end; offset += kVectorBytes) {
+    if constexpr (Last) hwy::Prefetch(source + bytes + offset);  // Most likely the next row.
     put<true>(hn::LoadU(Words(), reinterpret_cast<const uint32_t*>(source + offset)),
               target + offset);
   }
@@ -179,7 +181,9 @@ void stream_row(char* target, const char* source, size_t bytes) {
 
 void stream_rows(void* const* targets, size_t count, const void* source, size_t bytes) {
   for (size_t i = 0; i < count; ++i) {
-    stream_row(static_cast<char*>(targets[i]), static_cast<const char*>(source), bytes);
+    (i + 1 == count ? stream_row<true> : stream_row<false>)(static_cast<char*>(targets[i]),
+                                                            static_cast<const char*>(source),
+                                                            bytes);
   }
 }
 
