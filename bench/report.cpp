@@ -20,6 +20,8 @@ using harness::Score;
 using harness::Table;
 using Results = std::span<const Measurement>;
 
+constexpr int64_t kArenaPageBytes = 2 << 20;
+
 // How many times as fast as MPI a contender is, on each shape.
 struct Speedups {
   std::string name;
@@ -73,21 +75,21 @@ void judge_speed(const Measurement& launch, const Speedups& speedups, std::vecto
 
 void judge_memory(Results results, std::vector<Verdict>& out) {
   uint64_t allocations = 0;
-  std::vector<double> shares;
+  std::vector<int64_t> excesses;
   for (const Measurement& result : results) {
     for (const Score& score : result.scores) {
       if (!score.memory) continue;
       allocations += score.memory->allocations;
-      shares.push_back(static_cast<double>(score.memory->extra_bytes) /
-                       static_cast<double>(score.memory->allowed_bytes));
+      excesses.push_back(std::max<int64_t>(0, score.memory->excess_bytes()));
     }
   }
-  if (shares.empty()) return;
-  const double worst = std::ranges::max(shares);
+  if (excesses.empty()) return;
+  const int64_t worst = std::ranges::max(excesses);
   out.push_back({"allocations from the system in measured rounds", "0", fmt::to_string(allocations),
                  allocations == 0});
-  out.push_back({"memory beyond the results over input and partial sums, worst shape", "at most 1x",
-                 times(worst), worst <= 1});
+  out.push_back({"memory over results, input and partial sums, worst shape",
+                 "under the " + harness::byte_size(kArenaPageBytes) + " page that memory grows by",
+                 harness::byte_size(worst), worst < kArenaPageBytes});
 }
 
 // A table with a row for each shape, and a column for each heading that `cells` fills.
@@ -115,12 +117,16 @@ Table totals_table(Results results, const std::vector<Speedups>& speedups) {
     headings.push_back("mpi / " + column.name);
     means.push_back(times(column.mean()));
   }
+  if (results.front().round_trip) headings.emplace_back("round trip");
   Table table = shape_table(results, headings, [&](size_t i, Table::Row& row) {
     for (const Score& score : results[i].scores) {
       row.push_back(
           fmt::format("{} ({})", figure(score.total.median_us), figure(score.total.p99_us)));
     }
     for (const Speedups& column : speedups) row.push_back(times(column.ratios[i]));
+    if (const auto& trip = results[i].round_trip) {
+      row.push_back(fmt::format("{:.0f} to {:.0f} ns", trip->p5_ns, trip->p95_ns));
+    }
   });
   if (!speedups.empty() && results.size() > 1) table.add(means);
   return table;

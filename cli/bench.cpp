@@ -35,6 +35,10 @@ void print_table(const harness::Measurement& result) {
       "or in the caller's own array (private). The floor is a plain loop over the same bytes.\n"
       "Every round was verified against a float64 reference.\n",
       table.plain(), harness::counted(result.rounds, "round"));
+  if (result.round_trip) {
+    fmt::print("A signal took {:.0f} ns from rank 0 to rank 1 and back.\n",
+               result.round_trip->median_ns);
+  }
 }
 
 }  // namespace

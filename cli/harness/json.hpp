@@ -38,6 +38,10 @@ inline void to_json(Json& json, const Measurement& result) {
           {"warmup", result.warmup},
           {"rounds", result.rounds},
           {"verified", true}};  // A wrong result throws, so it never becomes a Measurement.
+  if (const auto& trip = result.round_trip) {
+    json["round_trip"] = {
+        {"median_ns", trip->median_ns}, {"p5_ns", trip->p5_ns}, {"p95_ns", trip->p95_ns}};
+  }
   for (const Score& score : result.scores) json["contenders"][score.name] = score;
 }
 

@@ -21,10 +21,20 @@ namespace {
 
 constexpr size_t kCacheLine = 64;
 
+// One round is too few to win the last-level cache back from another contender.
+constexpr int64_t kLeadInRounds = 3;
+constexpr int64_t kTurnRounds = 5;
+
 struct Round {
   Interval dispatch;
   Interval combine;
 };
+
+// By nearest rank.
+double percentile(std::vector<double> values, size_t percent) {
+  std::ranges::sort(values);
+  return values[((values.size() * percent) - 1) / 100];
+}
 
 // What one contender touches in a round, on all ranks: x, rows, answers and out.
 double round_bytes(const Shape& shape, int ranks) {
@@ -156,10 +166,8 @@ class Lane {
     return times;
   }
 
-  static Timing summarise(std::vector<double> times) {
-    std::ranges::sort(times);
-    const auto percentile = [&](size_t p) { return times[((times.size() * p) - 1) / 100]; };
-    return {percentile(50), percentile(99)};
+  static Timing summarise(const std::vector<double>& times) {
+    return {percentile(times, 50), percentile(times, 99)};
   }
 
   [[nodiscard]] std::optional<MemoryReport> memory_report() const {
@@ -170,9 +178,7 @@ class Lane {
         .extra_bytes = use->bytes - std::min<uint64_t>(use->bytes, max_rows_ * shape_.row_bytes()),
         .allowed_bytes = (shape_.tokens + max_visitors_) * shape_.row_bytes()};
     const std::vector<MemoryReport> all = gather_one(world_, own);
-    MemoryReport worst = std::ranges::max(all, {}, [](const MemoryReport& report) {
-      return static_cast<double>(report.extra_bytes) / static_cast<double>(report.allowed_bytes);
-    });
+    MemoryReport worst = std::ranges::max(all, {}, &MemoryReport::excess_bytes);
     worst.allocations = 0;
     for (const MemoryReport& report : all) worst.allocations += report.allocations;
     return worst;
@@ -216,27 +222,39 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
   Stopwatch stopwatch(world);
   const size_t cache_bytes = machine().cache_bytes;
   const CacheFlusher flusher(method.cold ? 2 * cache_bytes : 0);
-  // An untimed round first gives a contender the caches as it would leave them itself, whoever ran
-  // before it. That is pointless where nothing survives a round.
-  const bool lead_in = lanes.size() > 1 && !method.cold &&
-                       round_bytes(shape, info.size) < 8.0 * static_cast<double>(cache_bytes);
+  // Untimed rounds start each turn, so that a contender finds the caches as it leaves them itself,
+  // whoever ran before. Where nothing survives a round, they alternate round by round instead.
+  const bool warm = lanes.size() > 1 && !method.cold &&
+                    round_bytes(shape, info.size) < 4.0 * static_cast<double>(cache_bytes);
+  const int64_t lead_in = warm ? kLeadInRounds : 0;
+  const int64_t turn_rounds = warm ? kTurnRounds : 1;
 
+  for (int64_t batch = 0; batch < method.warmup; ++batch) {
+    progress.show(batch);
+    for (Lane& lane : lanes) {
+      lane.play(batch, stopwatch, flusher);
+      lane.verify(/*everything=*/false);
+    }
+  }
+  for (Lane& lane : lanes) lane.start_recording();
+  std::vector<double> round_trips;
   const int64_t count = std::ssize(lanes);
-  for (int64_t round = 0; round < batches; ++round) {
-    progress.show(round);
-    const int64_t measured = round - method.warmup;
+  for (int64_t first = 0; first < rounds; first += turn_rounds) {
+    progress.show(method.warmup + first);
+    if (const auto ns = stopwatch.round_trip_ns()) round_trips.push_back(*ns);
     for (int64_t turn = 0; turn < count; ++turn) {
-      const int64_t index = (round + turn) % count;
+      const int64_t index = ((first / turn_rounds) + turn) % count;
       Lane& lane = lanes[index];
-      // All get the same batches, at different times, so none trains the branch predictor for the
-      // next.
-      const int64_t batch =
-          measured < 0 ? round : method.warmup + ((measured + (index * rounds / count)) % rounds);
-      if (measured == 0) lane.start_recording();
-      if (lead_in && batch > 0) lane.play(batch - 1, stopwatch, flusher);
-      const Round times = lane.play(batch, stopwatch, flusher);
-      lane.verify(/*everything=*/round == batches - 1);
-      if (measured >= 0) lane.record(times);
+      for (int64_t round = first - lead_in; round < std::min(first + turn_rounds, rounds);
+           ++round) {
+        // All get the same batches, at different times, so none trains the branch predictor for the
+        // next.
+        const int64_t batch = (round + (lead_in * rounds) + (index * rounds / count)) % rounds;
+        const Round times = lane.play(method.warmup + batch, stopwatch, flusher);
+        if (round < first) continue;
+        lane.verify(/*everything=*/round == rounds - 1);
+        lane.record(times);
+      }
     }
   }
 
@@ -247,7 +265,13 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
                      .cold = method.cold,
                      .warmup = method.warmup,
                      .rounds = rounds,
+                     .round_trip = {},
                      .scores = {}};
+  if (!round_trips.empty()) {
+    const RoundTrip own = {percentile(round_trips, 50), percentile(round_trips, 5),
+                           percentile(round_trips, 95)};
+    result.round_trip = gather_one(world, own).front();
+  }
   for (const Lane& lane : lanes) result.scores.push_back(lane.score(result.oversubscribed));
   return result;
 }

@@ -33,6 +33,18 @@ struct MemoryReport {
   // and the size of one copy of the input and of the partial sums.
   uint64_t extra_bytes = 0;
   uint64_t allowed_bytes = 0;
+
+  [[nodiscard]] int64_t excess_bytes() const {
+    return static_cast<int64_t>(extra_bytes - allowed_bytes);
+  }
+};
+
+// Of a signal from rank 0 to rank 1 and back, sampled between turns. It is several times longer
+// where their cores share no cache, and a virtual machine's cores may move at any time.
+struct RoundTrip {
+  double median_ns = 0;
+  double p5_ns = 0;
+  double p95_ns = 0;
 };
 
 struct Score {
@@ -51,7 +63,8 @@ struct Measurement {
   bool cold = false;
   int64_t warmup = 0;
   int64_t rounds = 0;
-  std::vector<Score> scores;  // In the entrants' order.
+  std::optional<RoundTrip> round_trip;  // Unset for one rank, and where ranks share cores.
+  std::vector<Score> scores;            // In the entrants' order.
 };
 
 struct Problem {

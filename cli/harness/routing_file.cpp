@@ -47,8 +47,8 @@ std::string read_file(const std::string& path) {
   return text;
 }
 
-// `text` starts on line `first_line` of its file.
-Json parse(std::string_view text, size_t first_line) {
+// `text` starts on line `first_line` of its file. `hint` says what was expected.
+Json parse(std::string_view text, size_t first_line, const char* hint) {
   try {
     return Json::parse(text);
   } catch (const Json::parse_error& error) {
@@ -56,9 +56,9 @@ Json parse(std::string_view text, size_t first_line) {
     // The message is "[id] parse error at PLACE: CAUSE", and may go on to quote a long token.
     std::string_view cause = error.what();
     cause = cause.substr(cause.find(": ") + 2);
-    fail("line {}, column {}: not valid JSON in UTF-8: {}",
+    fail("line {}, column {}: not valid JSON in UTF-8: {} ({})",
          first_line + std::ranges::count(before, '\n'), before.size() - before.rfind('\n'),
-         cause.substr(0, cause.find("; last read")));
+         cause.substr(0, cause.find("; last read")), hint);
   } catch (const Json::out_of_range&) {
     if (text.find('\n') != std::string_view::npos) fail("a number is too large for a float64");
     fail("line {}: a number is too large for a float64", first_line);
@@ -135,7 +135,7 @@ class TraceReader {
       const std::string_view line = text.substr(0, text.find('\n'));
       text.remove_prefix(std::min(line.size() + 1, text.size()));
       if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
-      const Json record = parse(line, line_);
+      const Json record = parse(line, line_, "a trace has one object on each line");
       try {
         add(record);
       } catch (const std::runtime_error& error) {
@@ -213,7 +213,7 @@ class TraceReader {
 
 // SGLang's statistics: logical_count[layer][expert].
 std::unique_ptr<Routing> read_counts(std::string_view text, const RoutingOptions& options) {
-  const Json document = parse(text, 1);
+  const Json document = parse(text, 1, "counts are one object for the whole file");
   const Json* table = field(document, "logical_count");
   if (!table || !table->is_array()) fail("logical_count must be a top-level array of layers");
   const int64_t top_k = options.top_k.value_or(kCountsTopK);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <tilewire.hpp>
 
 #include "harness/gather.hpp"
@@ -27,7 +28,7 @@ class Stopwatch {
       : world_(world),
         ranks_(world.size()),
         can_poll_(!oversubscribed(world)),
-        gate_(world.window(0)) {}
+        gate_(world.window(0, 2)) {}
 
   template <class Call>
   Interval time(const Call& call) {
@@ -38,6 +39,23 @@ class Stopwatch {
     const int64_t end = now_ns();
     world_.barrier();
     return {start, end};
+  }
+
+  // Collective: how long a signal takes from rank 0 to rank 1 and back, as those two see it.
+  // Nothing unless both exist and have cores of their own.
+  std::optional<double> round_trip_ns() {
+    if (ranks_ < 2 || !can_poll_) return {};
+    constexpr int kTrips = 64;
+    constexpr int kPing = 1;  // Signal 0 is line_up's.
+    const int rank = world_.rank();
+    const Interval interval = time([&] {
+      for (int trip = 0; rank < 2 && trip < kTrips; ++trip) {
+        if (rank == 0) gate_.signal(1, kPing);
+        gate_.wait(1 - rank, ++pings_, kPing);
+        if (rank == 1) gate_.signal(0, kPing);
+      }
+    });
+    return static_cast<double>(interval.end_ns - interval.start_ns) / kTrips;
   }
 
  private:
@@ -59,6 +77,7 @@ class Stopwatch {
   bool can_poll_;
   Window gate_;
   uint64_t arrivals_ = 0;
+  uint64_t pings_ = 0;
 };
 
 }  // namespace tilewire::harness

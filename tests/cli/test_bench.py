@@ -30,6 +30,7 @@ def test_every_contender_is_timed_and_verified(ranks, dtype, shape, flags):
     result = json_output(*on_ranks(ranks, "--json", "--dtype", dtype, *flags))
     assert result.items() >= (asked | {"ranks": ranks, "dtype": dtype, "rounds": 3}).items()
     assert result["verified"]
+    assert ("round_trip" in result) == (ranks > 1 and not result["oversubscribed"])
     assert list(result["contenders"]) == ["shared", "private", "floor"]
     for score in result["contenders"].values():
         for call in ("dispatch", "combine"):
