@@ -20,6 +20,9 @@ nanobind_add_module(tilewire_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN til
   ext/window.cpp)
 target_link_libraries(tilewire_python PRIVATE tilewire::tilewire fmt::fmt-header-only Python::NumPy)
 target_compile_definitions(tilewire_python PRIVATE NPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION)
+# A call finds the caches full of rows, so every line of code that it need not touch counts.
+target_compile_options(tilewire_python PRIVATE -fno-plt)
+target_compile_options(nanobind-static PRIVATE -fno-plt)
 # nanobind's own sources are not held to this project's warnings.
 target_compile_options(nanobind-static PRIVATE -w)
 

@@ -11,20 +11,6 @@ namespace {
 
 constexpr const char* kTypes = "float16, bfloat16, float32, float64, int32 and int64";
 
-View view_by_protocol(nb::handle array, const char* name, Access access) {
-  if (numpy::is_array(array)) return numpy::view(array, name, access);
-  if (torch::is_tensor(array)) return torch::view(array, name, access);
-  if (nb::hasattr(array, "__dlpack__")) return dlpack::view(array, name, access);
-  if (!PyObject_CheckBuffer(array.ptr())) {
-    refuse("{} must be an array (anything with DLPack or the buffer protocol), not {}", name,
-           class_of(array));
-  }
-  nb::object alias = numpy::from_buffer(array);
-  View view = numpy::view(alias, name, access);
-  view.pin = std::move(alias);
-  return view;
-}
-
 }  // namespace
 
 Family Family::of(nb::handle array) {
@@ -44,14 +30,16 @@ nb::object Family::wrap(Block block, tw_dtype dtype, Shape shape) const {
 }
 
 View view_of(nb::handle array, const char* name, Access access) {
-  View view = view_by_protocol(array, name, access);
-  if (access == Access::kWrite && view.bytes() != 0) {
-    for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-      if (view.shape[axis] > 1 && view.strides[axis] == 0) {
-        refuse("{} is broadcast along axis {}, so its elements share memory", name, axis);
-      }
-    }
+  if (numpy::is_array(array)) return numpy::view(array, name, access);
+  if (torch::is_tensor(array)) return torch::view(array, name, access);
+  if (nb::hasattr(array, "__dlpack__")) return dlpack::view(array, name, access);
+  if (!PyObject_CheckBuffer(array.ptr())) {
+    refuse("{} must be an array (anything with DLPack or the buffer protocol), not {}", name,
+           class_of(array));
   }
+  nb::object alias = numpy::from_buffer(array);
+  View view = numpy::view(alias, name, access);
+  view.pin = std::move(alias);
   return view;
 }
 

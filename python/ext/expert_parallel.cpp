@@ -183,7 +183,7 @@ std::string repr(const PyExpertParallel& self) {
 }  // namespace
 
 void bind_expert_parallel(nb::module_& module) {
-  nb::class_<PyDispatched>(module, "Dispatched", nb::is_generic(),
+  nb::class_<PyDispatched>(module, "Dispatched", nb::is_generic(), nb::pooled(),
                            "What a dispatch brought to this rank, and the way back for combine.")
       .def_prop_ro("rows", &PyDispatched::get_rows,
                    "[N, H]: by local expert, then source rank, token and slot. May be overwritten.")

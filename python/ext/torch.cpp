@@ -34,7 +34,8 @@ struct Torch {
   nb::handle module;
   nb::handle tensor_type;
   nb::handle dtype_type;
-  nb::handle is_neg;  // Tensor's method.
+  nb::handle requires_grad;  // Tensor's descriptor.
+  nb::handle is_neg;         // Tensor's method.
   nb::handle is_grad_enabled;
   nb::handle increment_version;
   std::array<nb::handle, TW_INT64 + 1> dtypes;  // By tw_dtype.
@@ -66,6 +67,7 @@ bool find_torch() {
   found.module = keep(module);
   found.tensor_type = keep(module.attr("Tensor"));
   found.dtype_type = keep(module.attr("dtype"));
+  found.requires_grad = keep(found.tensor_type.attr("requires_grad"));
   found.is_neg = keep(found.tensor_type.attr("is_neg"));
   found.is_grad_enabled = keep(module.attr("is_grad_enabled"));
   found.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
@@ -81,9 +83,13 @@ bool is_a(nb::handle object, nb::handle type) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
 }
 
+// Straight through the descriptor, which saves looking it up for every argument.
 bool requires_grad(nb::handle tensor) {
-  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
-  return tensor.attr(nb::handle(name)).is(Py_True);
+  PyObject* const descriptor = loaded.requires_grad.ptr();
+  const nb::object value =
+      nb::steal(Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor.ptr(), nullptr));
+  if (!value) throw nb::python_error();
+  return value.is(Py_True);
 }
 
 // What a tensor made by wrap() owns.

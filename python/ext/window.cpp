@@ -40,6 +40,11 @@ class Transfer {
     data = view_.data;
     bytes = view_.bytes();
     if (is_contiguous(view_)) return;
+    for (size_t axis = 0; access == Access::kWrite && axis < view_.shape.size(); ++axis) {
+      if (view_.shape[axis] > 1 && view_.strides[axis] == 0) {
+        refuse("{} is broadcast along axis {}, so its elements share memory", name, axis);
+      }
+    }
     strided_ = numpy::alias(view_);
     packed_ = strided_.attr("copy")();
     data = numpy::view(packed_, name, access).data;

@@ -165,7 +165,7 @@ def test_an_array_whose_bytes_are_not_its_values_is_refused(comm):
         (memoryview(frozen), "out is read-only"),
         (Foreign(frozen), "out is read-only"),
         (np.ma.masked_less(x, 0), "out is a masked array"),
-        (np.lib.stride_tricks.as_strided(x, strides=(0, 4)), "out is broadcast along axis 0"),
+        (np.lib.stride_tricks.as_strided(x, strides=(0, 4)), "out has elements that overlap"),
     ]
     expect_refusals(r, bad_x, bad_out)
 
@@ -186,7 +186,7 @@ def test_a_tensor_whose_bytes_are_not_its_values_is_refused(comm, torch):
     ]
     bad_out = [
         (x.clone().requires_grad_(), "out requires grad"),
-        (x[:1].expand(x.shape), "out is broadcast along axis 0"),
+        (x[:1].expand(x.shape), "out has elements that overlap"),
     ]
     expect_refusals(r, bad_x, bad_out)
 

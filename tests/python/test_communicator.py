@@ -129,6 +129,7 @@ def test_strided_arrays_travel_in_c_order(comm, kind):
 @pytest.mark.ranks(2)
 def test_a_bad_one_sided_call_fails_on_its_own_rank_only(comm):
     window = comm.window(8)
+    broadcast = np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), (8,), (0,))
     cases = [
         (lambda: window.put(1, 1, bytes(8)), "put"),
         (lambda: window.put(2, 0, bytes(8)), "put"),
@@ -136,6 +137,7 @@ def test_a_bad_one_sided_call_fails_on_its_own_rank_only(comm):
         (lambda: window.put(1, 0, "text"), "put: source must be an array"),
         (lambda: window.get(1, 0, bytes(8)), "get: out is read-only"),
         (lambda: window.get(1, 0, np.array([None])), "get: out holds references"),
+        (lambda: window.get(1, 0, broadcast), "get: out is broadcast along axis 0"),
         (lambda: window.put_signal(1, 0, b"x", signal=1), "signal"),
         (lambda: window.signal(1.0), "signal: peer must be an integer"),
         (lambda: window.wait(-1, 0), "wait: peer is -1"),
