@@ -54,10 +54,13 @@ struct CombineLayout {
     notices = scratch.place<CombineNotice>(ranks);
     staged = scratch.place<uint32_t>(ranks);
     terms = scratch.place<tw_term>(args.layer.top_k);
+    const bool sums = args.own.y == kNotShared && !args.whole_rows && ranks > 1;
+    partial_sum = scratch.place<char>(
+        sums ? InboxShape::kHeaderBytes + (args.layer.hidden * sizeof(float)) : 0);
     scratch_bytes = scratch.bytes();
   }
 
-  size_t notices, staged, terms;
+  size_t notices, staged, terms, partial_sum;
   size_t scratch_bytes;
   size_t shared_bytes = 0;
 };
@@ -227,17 +230,21 @@ class Combine {
       }
       return;
     }
-    TW_GLOBAL char* row = link().direct(peer, offset + InboxShape::kHeaderBytes);
+    // Summed in scratch and then put: a copy takes whole lines, while the stores of a sum would
+    // first fetch each line from the peer's cache.
+    auto* header = at<tw_dtype>(core.scratch(), layout_.partial_sum);
+    auto* row = at<char>(header, InboxShape::kHeaderBytes);
     tw_dtype dtype = layer.dtype;
+    core.drain();
     if (core.sum(row, dtype, terms, count, layer.hidden, Use::kSoon)) {
       // The token's total may be finite although this part of it is not.
       dtype = TW_FLOAT32;
-      core.drain();
       core.sum(row, dtype, terms, count, layer.hidden, Use::kSoon);
     }
-    auto* header = link().template direct<tw_dtype>(peer, offset);
     core.store(header, dtype);
-    core.write_back(header, sizeof(tw_dtype));
+    core.drain();
+    link().put(core, peer, offset, header,
+               InboxShape::kHeaderBytes + (layer.hidden * tw_dtype_size(dtype)));
   }
 
   // Sums this rank's tokens of the chunk, or all of them if nothing is staged.

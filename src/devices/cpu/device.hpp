@@ -34,17 +34,24 @@ class Device {
     return {&bell_, &supervisor, timeout_ns, !budget_.oversubscribed()};
   }
 
+  // Makes the memory that a launch needs. After this, launch() does not throw.
+  template <class Layout>
+  void prepare(const Layout& layout, size_t batch_bytes) {
+    const size_t bytes = threads_for(batch_bytes) * (layout.shared_bytes + layout.scratch_bytes);
+    if (workspace_.size() * sizeof(Line) < bytes) workspace_.resize(bytes / sizeof(Line));
+  }
+
   // Runs `Kernel` to its end, one launch at a time. `batch_bytes` is about what this rank will read
   // and write. If the leader does not finish, `halt(ending)` must stop the other cores.
   template <class Kernel, class Link, class Halt>
-  bool launch(const Link& link, const typename Kernel::Args& args, size_t batch_bytes,
-              Supervisor& supervisor, int64_t timeout_ns, Halt halt) {
+  bool launch(const Link& link, const typename Kernel::Args& args,
+              const typename Kernel::Layout& layout, size_t batch_bytes, Supervisor& supervisor,
+              int64_t timeout_ns, Halt halt) {
     Launch launch = solo(supervisor, timeout_ns);
     if (const uint32_t threads = threads_for(batch_bytes); threads > 1)
       launch.cores = team_.muster(threads);
     launch.stream = streams(batch_bytes);
-    const typename Kernel::Layout layout(args, link.size());
-    char* shared = workspace(launch.cores * (layout.shared_bytes + layout.scratch_bytes));
+    char* shared = reinterpret_cast<char*>(workspace_.data());
     char* scratch = shared + (launch.cores * layout.shared_bytes);
 
     std::atomic<bool> finished = true;
@@ -73,11 +80,6 @@ class Device {
 
   [[nodiscard]] uint32_t threads_for(size_t batch_bytes) const {
     return std::clamp<size_t>(batch_bytes / kBytesPerThread, 1, budget_.threads);
-  }
-
-  char* workspace(size_t bytes) {
-    if (workspace_.size() * sizeof(Line) < bytes) workspace_.resize(bytes / sizeof(Line));
-    return reinterpret_cast<char*>(workspace_.data());
   }
 
   Budget budget_;
