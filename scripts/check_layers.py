@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-
 # From the bottom. A part may include itself and the layers below, but not its siblings.
 LAYERS = [
     ["include/tilewire/types.h"],
@@ -44,7 +43,7 @@ def locate(path: Path) -> tuple[Path, int] | None:
 
 def resolve(root: Path, source: Path, name: str) -> Path | None:
     """The project's file that `source` means by `name`, or None for a system header."""
-    for directory in (source.parent, source.parts[0], *SEARCH_PATH, "."):
+    for directory in (str(source.parent), source.parts[0], *SEARCH_PATH, "."):
         candidate = Path(os.path.normpath(Path(directory, name)))
         if (root / candidate).is_file():
             return candidate

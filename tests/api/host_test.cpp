@@ -146,9 +146,19 @@ std::vector<std::string> lines_with(const std::string& path, std::string_view pa
   return lines;
 }
 
-TEST(Leftovers, NoneOutliveAKilledJobAndTheSameIdWorksAgain) {
-  const std::vector<std::string> files = list_directory("/dev/shm");
-  const std::vector<std::string> segments = lines_with("/proc/sysvipc/shm", "");
+TEST(Leftovers, CannotBeSharedMemoryBecauseNoneHasAName) {
+  run_ranks(3, {.join = false}, [](Rank& self) {
+    const auto count = [](const char* part) { return lines_with("/proc/self/maps", part).size(); };
+    const size_t shared = count(" rw-s ");
+    const Comm comm = self.join_another();
+    const Window window = comm.window(8 * kMiB);
+    expect_usable(comm);
+    EXPECT_GT(count("/memfd:"), 0);
+    EXPECT_EQ(count(" rw-s "), shared + count("/memfd:"));
+  });
+}
+
+TEST(Leftovers, OfAKilledJobNeverKeepTheSameIdFromWorkingAgain) {
   const tw_unique_id id = unique_id();
   for (int trial = 0; trial < 20 && !HasFailure(); ++trial) {
     const Shared<std::atomic<int>> progress;
@@ -169,8 +179,6 @@ TEST(Leftovers, NoneOutliveAKilledJobAndTheSameIdWorksAgain) {
     run_ranks(3, {.join = false},
               [&](Rank& self) { expect_usable(init(id, self.rank, self.size)); });
   }
-  EXPECT_EQ(list_directory("/dev/shm"), files);
-  EXPECT_EQ(lines_with("/proc/sysvipc/shm", ""), segments);
 }
 
 TEST(Leftovers, NonePileUpOverManyCommunicators) {

@@ -11,14 +11,14 @@ constexpr size_t kBatchBytes[] = {0, size_t{1} << 40};
 TEST(RowsCopy, FillsEveryTargetAndNothingElse) {
   for (const size_t batch_bytes : kBatchBytes) {
     for (const int64_t elements : {0, 1, 31, 32, 33, 1000, 5001}) {
-      const std::vector<std::byte> source = pattern(elements, 2 * elements);
+      const std::vector<std::byte> source = pattern(elements, 2 * elements + 1);
       const Array targets[] = {{TW_FLOAT16, 1, elements},
                                {TW_FLOAT16, 1, elements, Layout::kOddAddress}};
       void* const addresses[] = {targets[0].matrix().data, targets[1].matrix().data};
-      tw_rows_copy(addresses, 2, source.data(), source.size(), batch_bytes);
+      tw_rows_copy(addresses, 2, source.data(), 2 * elements, batch_bytes);
       tw_rows_drain();
       for (const Array& target : targets) {
-        EXPECT_TRUE(has_pattern(target.matrix().data, elements, source.size())) << elements;
+        EXPECT_TRUE(has_pattern(target.matrix().data, elements, 2 * elements)) << elements;
         EXPECT_TRUE(target.guards_intact()) << elements;
       }
     }
