@@ -138,6 +138,7 @@ TEST(BadJoin, SettingsAreRefusedByName) {
       {{"TILEWIRE_TIMEOUT", "5 minutes"}},
       {{"TILEWIRE_TRANSPORT", "pigeon"}},
       {{"TILEWIRE_LOG", "loud"}},
+      {{"TILEWIRE_RELAY", "sometimes"}},
       {{"TILEWIRE_THREADS", "-1"}},
       {{"TILEWIRE_THREADS", "1.5"}},
       {{"TILEWIRE_MEMORY_LIMIT", "12X"}},

@@ -103,16 +103,22 @@ TEST_P(Memory, TheSteadyStateAsksTheSystemForNothing) {
   });
 }
 
-TEST(SteadyState, HoldsForLargeBatchesOnWorkers) {
-  run_ranks(2, {.environment = {{"TILEWIRE_THREADS", "2"}}}, [](Rank& self) {
-    const Layer layer{.hidden = 1024, .top_k = 4, .dtype = TW_FLOAT32};
-    const ExpertParallel ep(self.comm, layer.options());
-    allocations_in_rounds(self, ep, layer, 0, 24, 256);
-    const uint64_t grown = self.comm.info().grow_count;
-    EXPECT_GT(grown, 0);
-    EXPECT_EQ(allocations_in_rounds(self, ep, layer, 24, 24, 256), 0);
-    EXPECT_EQ(self.comm.info().grow_count, grown);
-  });
+// The parameter is TILEWIRE_RELAY. Relaying takes room, and left alone it may begin at any time.
+using EitherWay = testing::TestWithParam<const char*>;
+INSTANTIATE_TEST_SUITE_P(Relay, EitherWay, testing::Values("never", "always"),
+                         [](const auto& way) { return way.param; });
+
+TEST_P(EitherWay, TheSteadyStateHoldsForLargeBatchesOnWorkers) {
+  run_ranks(2, {.environment = {{"TILEWIRE_THREADS", "2"}, {"TILEWIRE_RELAY", GetParam()}}},
+            [](Rank& self) {
+              const Layer layer{.hidden = 1024, .top_k = 4, .dtype = TW_FLOAT32};
+              const ExpertParallel ep(self.comm, layer.options());
+              allocations_in_rounds(self, ep, layer, 0, 24, 256);
+              const uint64_t grown = self.comm.info().grow_count;
+              EXPECT_GT(grown, 0);
+              EXPECT_EQ(allocations_in_rounds(self, ep, layer, 24, 24, 256), 0);
+              EXPECT_EQ(self.comm.info().grow_count, grown);
+            });
 }
 
 TEST(SteadyState, HoldsForPutsAndSignals) {
@@ -130,8 +136,8 @@ TEST(SteadyState, HoldsForPutsAndSignals) {
   });
 }
 
-TEST(MaxTokens, ReservesRoomForTheFirstRound) {
-  run_ranks(2, [](Rank& self) {
+TEST_P(EitherWay, MaxTokensReservesRoomForTheFirstRound) {
+  run_ranks(2, {.environment = {{"TILEWIRE_RELAY", GetParam()}}}, [](Rank& self) {
     const Layer layer{.hidden = 4096, .top_k = 4, .max_tokens = 256};
     const ExpertParallel ep(self.comm, layer.options());
     const uint64_t grown = self.comm.info().grow_count;

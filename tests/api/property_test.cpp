@@ -54,9 +54,13 @@ RC_GTEST_PROP(Property, AnySequenceOfRoundsMatchesTheReference, ()) {
     rounds.emplace_back(std::move(round), any_style(ranks));
   }
 
-  Job job(ranks, {.timeout = 10s}, [&](Rank& self) {
-    const ExpertParallel ep(self.comm, layer.options());
-    for (const auto& [round, style] : rounds) expect_correct(self.comm, ep, round, style);
+  const int relaying = between(0, (1 << ranks) - 1);
+
+  Job job(ranks, {.join = false}, [&](Rank& self) {
+    set_variable("TILEWIRE_RELAY", (relaying >> self.rank & 1) != 0 ? "always" : "never");
+    const Comm comm = self.join_another();
+    const ExpertParallel ep(comm, layer.options());
+    for (const auto& [round, style] : rounds) expect_correct(comm, ep, round, style);
   });
   const std::string failures = job.failures();
   RC_LOG() << failures;

@@ -8,11 +8,11 @@ namespace tilewire::test {
 namespace {
 
 // Sends a block to the next rank and checks the one from the rank before, against credits.
-class Relay {
+class Ring {
  public:
   static constexpr size_t kMostBytes = 256 * kKiB;
 
-  explicit Relay(const Rank& self)
+  explicit Ring(const Rank& self)
       : window_(self.comm.window(kMostBytes, 2)),
         rank_(self.rank),
         next_((self.rank + 1) % self.size),
@@ -46,7 +46,7 @@ TEST_P(Traffic, StaysCorrectWithJumpingSizesOpenRoundsAndALaggard) {
     const Layer layers[] = {{.hidden = 4}, {.hidden = 2048, .dtype = TW_FLOAT32}};
     const ExpertParallel eps[] = {{self.comm, layers[0].options()},
                                   {self.comm, layers[1].options()}};
-    Relay relay(self);
+    Ring ring(self);
     std::vector<std::unique_ptr<Exchange>> open;
     for (int call = 0; call < repeats(6000 / self.size, 20'000) && !HasFailure(); ++call) {
       const auto pick = [&](int what, uint64_t among) { return noise(call, what) % among; };
@@ -54,7 +54,7 @@ TEST_P(Traffic, StaysCorrectWithJumpingSizesOpenRoundsAndALaggard) {
         std::this_thread::sleep_for(pick(1, 1000) * 1us);
       }
       if (pick(2, 5) == 0) {
-        relay.pass(size_t{8} << pick(3, 16));
+        ring.pass(size_t{8} << pick(3, 16));
       } else if (open.size() <= pick(4, 4)) {
         const uint64_t layer = pick(5, 2);
         const Round round(layers[layer], call, self.size, 1 << pick(6, 6));
@@ -78,10 +78,10 @@ INSTANTIATE_TEST_SUITE_P(Bits, CounterBits, testing::Values(16, 31, 32),
 TEST_P(CounterBits, AreNoLimitToRoundsAndSignals) {
   const std::string start = std::to_string((uint64_t{1} << GetParam()) - 100);
   run_ranks(3, {.environment = {{"TILEWIRE_COUNTER_START", start}}}, [](Rank& self) {
-    Relay relay(self);
+    Ring ring(self);
     for (int number = 0; number < 300 && !HasFailure(); ++number) {
       expect_usable(self.comm, number);
-      relay.pass(64);
+      ring.pass(64);
     }
     self.comm.barrier();
   });
