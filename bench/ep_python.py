@@ -16,7 +16,7 @@ import torch.distributed as dist
 import tilewire as tw
 from ep_python_contenders import Contender, FromC, FromNumPy, FromTorch, Gloo, TunedGloo
 from ep_python_report import TARGET_SPEEDUP_TOKENS, Times, print_report
-from ep_python_workload import Shape, Workload
+from ep_python_workload import Array, Shape, Workload
 
 SHAPES = [
     Shape(1, 5120, 6, 64),
@@ -35,6 +35,10 @@ CONTENDERS: dict[str, type[Contender]] = {
     "gloo": Gloo,
     "tuned gloo": TunedGloo,
 }
+
+LEAD_IN_ROUNDS = 3
+ROUNDS_A_TURN = 5
+BATCHES_A_TURN = LEAD_IN_ROUNDS + ROUNDS_A_TURN
 
 
 def start_gloo(comm: tw.Communicator) -> None:
@@ -61,23 +65,34 @@ def play(contender: Contender, workload: Workload, batch: int) -> tuple[int, int
     return dispatch, combine
 
 
-def measure(comm: tw.Communicator, workload: Workload, warmup: int, rounds: int) -> Times:
-    """Interleaves the contenders. A round's time is its slowest rank's."""
-    contenders = [(name, make(comm, workload.shape)) for name, make in CONTENDERS.items()]
-    nanoseconds = np.zeros((len(contenders), warmup + rounds, 2), np.int64)
-    for batch in range(warmup + rounds):
-        for index in np.random.default_rng(batch).permutation(len(contenders)):
-            name, contender = contenders[index]
-            with contender.scheduling():
-                # An untimed round leaves the caches as this contender would, whoever ran before.
-                if workload.shape.tokens <= TARGET_SPEEDUP_TOKENS:
-                    play(contender, workload, 2 * batch)
-                nanoseconds[index, batch] = play(contender, workload, 2 * batch + 1)
+def take_turn(name: str, contender: Contender, workload: Workload, turn: int, last: bool) -> Array:
+    """The nanoseconds of each checked round, as [round, call]."""
+    # Untimed rounds leave the caches as this contender would, whoever ran before. Nothing of a
+    # large batch stays in them anyway.
+    lead_in = LEAD_IN_ROUNDS if workload.shape.tokens <= TARGET_SPEEDUP_TOKENS else 0
+    batches = range(turn * BATCHES_A_TURN + LEAD_IN_ROUNDS - lead_in, (turn + 1) * BATCHES_A_TURN)
+    times = []
+    with contender.scheduling():
+        for batch in batches:
+            times.append(play(contender, workload, batch))
             answers, out = np.from_dlpack(contender.rows), np.from_dlpack(contender.out)
-            last = batch == warmup + rounds - 1
-            if not workload.verify(answers, out, contender.roundings, everything=last):
-                raise SystemExit(f"wrong result from {name} on {workload.shape}, round {batch}")
-            del answers, out
+            if not workload.verify(
+                answers, out, contender.roundings, last and batch == batches[-1]
+            ):
+                raise SystemExit(f"wrong result from {name} on {workload.shape}, batch {batch}")
+            del answers, out  # The next round must be free to reuse their memory.
+    return np.array(times[lead_in:])
+
+
+def measure(comm: tw.Communicator, workload: Workload, warmup: int, turns: int) -> Times:
+    """Interleaves the contenders in short turns. A round's time is its slowest rank's."""
+    contenders = [(name, make(comm, workload.shape)) for name, make in CONTENDERS.items()]
+    total = warmup + turns
+    nanoseconds = np.zeros((len(contenders), total, ROUNDS_A_TURN, 2), np.int64)
+    for turn in range(total):
+        for index in np.random.default_rng(turn).permutation(len(contenders)):
+            name, contender = contenders[index]
+            nanoseconds[index, turn] = take_turn(name, contender, workload, turn, turn == total - 1)
     dist.all_reduce(torch.from_numpy(nanoseconds), dist.ReduceOp.MAX)
     return dict(zip(CONTENDERS, nanoseconds[:, warmup:] / 1000, strict=True))
 
@@ -103,9 +118,9 @@ def main() -> None:
         for shape in shapes:
             if comm.rank == 0:
                 print(f"[{len(results) + 1}/{len(shapes)}] {shape}", file=sys.stderr)
-            warmup, rounds = (5, 20) if options.quick else (20, max(100, 500 // shape.tokens))
-            workload = Workload(comm, shape, options.routing_dir, 2 * (warmup + rounds))
-            results[shape] = measure(comm, workload, warmup, rounds)
+            warmup, turns = (1, 4) if options.quick else (4, max(20, 100 // shape.tokens))
+            workload = Workload(comm, shape, options.routing_dir, BATCHES_A_TURN * (warmup + turns))
+            results[shape] = measure(comm, workload, warmup, turns)
         if comm.rank == 0:
             print(f"{comm.size} ranks, float16, NumPy {np.__version__}, torch {torch.__version__}")
             print_report(results)
