@@ -25,6 +25,7 @@ Communicator::~Communicator() {
 }
 
 void Communicator::check() {
+  health_.look();
   health_.check([](int /*peer*/, Health::Exit exit) { return exit != Health::Exit::kClosed; });
 }
 

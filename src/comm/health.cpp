@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/thread.hpp"
@@ -51,13 +52,24 @@ void Health::watch() {
     for (size_t peer = 0; peer < watched.size(); ++peer) {
       if (watched[peer].revents == 0 || peer == link_.rank()) continue;
       watched[peer].fd = -1;
-      const std::scoped_lock lock(mutex_);
-      departed_.push_back(static_cast<int>(peer));
-      peers_left_.store(true, std::memory_order_relaxed);  // The fence below orders it.
+      note_departure(static_cast<int>(peer));
     }
-    Bell::fence();
-    link_.bell(link_.rank()).ring();
   }
+}
+
+void Health::look() {
+  for (int peer = 0; std::cmp_less(peer, link_.size()); ++peer) {
+    if (std::cmp_not_equal(peer, link_.rank()) && state_of(peer) != 0) note_departure(peer);
+  }
+}
+
+void Health::note_departure(int peer) {
+  const std::scoped_lock lock(mutex_);
+  if (std::ranges::find(departed_, peer) != departed_.end()) return;
+  departed_.push_back(peer);
+  peers_left_.store(true, std::memory_order_relaxed);  // The fence below orders it.
+  Bell::fence();
+  link_.bell(link_.rank()).ring();
 }
 
 uint64_t Health::state_of(int rank) const {

@@ -35,6 +35,9 @@ class Health {
   [[nodiscard]] bool broken() const { return broken_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool peers_left() const { return peers_left_.load(std::memory_order_relaxed); }
 
+  // Finds the peers that have given up or closed, which the watcher may not have seen yet.
+  void look();
+
   // The failure that the first departure which `matters` amounts to.
   [[nodiscard]] std::optional<Failure> blame(const Matters& matters) const;
 
@@ -60,6 +63,7 @@ class Health {
   void announce(const Failure& cause, uint64_t state);
   [[nodiscard]] uint64_t state_of(int rank) const;
   void watch();
+  void note_departure(int peer);
 
   shm::Link link_;
   Fd own_lifeline_;
