@@ -108,7 +108,7 @@ Failure Collective::give_up(Wait& wait, kernels::Ending ending) {
 
 bool Collective::exchange(const kernels::Notice& notice, void* bodies) {
   kernels::Outcome outcome{};
-  launch<kernels::Gather<shm::Link>>({notice, bodies, &outcome}, 0);
+  launch<kernels::Gather<shm::Link>>({notice, bodies, &outcome}, {});
   return outcome == kernels::Outcome::kDone;
 }
 

@@ -64,13 +64,13 @@ class Collective {
 
   // Runs a kernel on this rank's cores. Its outcome is for the caller to read.
   template <class Kernel>
-  void launch(const typename Kernel::Args& args, size_t batch_bytes) {
+  void launch(const typename Kernel::Args& args, cpu::Batch batch) {
     const typename Kernel::Layout layout(args, comm_.link().size());
-    prepare([&] { comm_.device().prepare(layout, batch_bytes); });
+    prepare([&] { comm_.device().prepare(layout, batch); });
     Wait wait(comm_, unfinished());
     std::optional<Failure> failure;
     const bool finished = comm_.device().launch<Kernel>(
-        comm_.link(), args, layout, batch_bytes, wait, comm_.heritage().patience.timeout_ns,
+        comm_.link(), args, layout, batch, wait, comm_.heritage().patience.timeout_ns,
         [&](kernels::Ending ending) { failure = give_up(wait, ending); });
     if (failure) throw Failure(*failure);
     if (!finished || wait.interrupted()) throw wait.give_up();

@@ -79,7 +79,7 @@ void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* 
       inbox = call.prepare([&] { return arena.allocate(shape.bytes(plan.tokens)); });
       args.own.inbox = {inbox.offset(), inbox.bytes()};
     }
-    call.launch<kernels::Combine<shm::Link>>(args, (rows + plan.tokens) * args.layer.row_bytes());
+    call.launch<kernels::Combine<shm::Link>>(args, {(rows + plan.tokens) * args.layer.row_bytes()});
     offer_inbox = true;
   } while (report.outcome == kernels::Outcome::kNeedsRoom);
 

@@ -1,6 +1,5 @@
 #include "tilewire/kernels/dispatch.hpp"
 
-#include <optional>
 #include <utility>
 
 #include "base/dtype.hpp"
@@ -39,6 +38,18 @@ void allocate_plan(shm::Arena& arena, kernels::DispatchArgs& args, Plan& plan) {
   args.kept_weights = kernels::at<float>(plan.block.data(), plan.weights_at);
 }
 
+// Every path gives the same result.
+cpu::Batch choose_path(Communicator& comm, kernels::DispatchArgs& args) {
+  cpu::Batch batch{args.tokens * args.layer.row_bytes() * (args.layer.top_k + 1)};
+  const bool far = comm.distance().far();
+  // Only a token with two experts on a peer gains by a relay, and not if its rows would go through
+  // memory whoever wrote them.
+  args.relay = comm.heritage().settings.relay.value_or(
+      far && args.layer.top_k >= 2 * comm.link().size() && !comm.device().streams(batch));
+  batch.for_far_cores = far && !args.relay;
+  return batch;
+}
+
 [[noreturn]] void confess_bad_id(Collective& call, const kernels::DispatchArgs& args,
                                  uint32_t route) {
   const uint32_t token = route / args.layer.top_k;
@@ -75,28 +86,21 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   args.x = dense_x.rows();
 
   const size_t row_bytes = args.layer.row_bytes();
-  const size_t batch_bytes = args.tokens * row_bytes * (args.layer.top_k + 1);
-  // Only a token with two experts on a peer gains by a relay. Streamed rows go through memory
-  // whoever writes them, and gain nothing.
-  const std::optional<bool> forced = comm.heritage().settings.relay;
-  const bool may_gain = args.layer.top_k >= 2 * comm.link().size();
-  args.relay =
-      forced.value_or(may_gain && comm.distance().far() && !comm.device().streams(batch_bytes));
-
-  if (may_gain) comm.distance().before(comm.link());
+  const cpu::Batch batch = choose_path(comm, args);
+  comm.distance().before(comm.link());
   do {
     if (report.needed_bytes > result.rows.bytes()) {
       result.rows = {};
       result.rows = call.prepare([&] { return arena.allocate(report.needed_bytes); });
     }
     args.offer = {result.rows.offset(), result.rows.bytes()};
-    call.launch<kernels::Dispatch<shm::Link>>(args, batch_bytes);
+    call.launch<kernels::Dispatch<shm::Link>>(args, batch);
   } while (report.outcome == kernels::Outcome::kNeedsRoom);
 
   if (report.bad_route != kernels::kNoBadRoute) confess_bad_id(call, args, report.bad_route);
   if (report.outcome != kernels::Outcome::kDone)
     call.explain(plan.layer->dispatch_signature().text());
-  if (may_gain) comm.distance().after(comm.link());
+  comm.distance().after(comm.link());
   result.rows.shrink(report.rows * row_bytes);
   plan.rows = report.rows;
   plan.round = call.sequence();

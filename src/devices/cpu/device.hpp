@@ -15,18 +15,26 @@
 
 namespace tilewire::cpu {
 
+// What a launch will move.
+struct Batch {
+  size_t bytes = 0;            // about what this rank reads and writes
+  bool for_far_cores = false;  // Most of what it writes will be read on another die.
+};
+
 class Device {
  public:
   Device(const Budget& budget, Bell& bell) : budget_(budget), bell_(bell) {}
 
   [[nodiscard]] const Budget& budget() const { return budget_; }
 
-  // Whether a batch that reads and writes this much is written past the cache.
-  [[nodiscard]] bool streams(size_t batch_bytes) const {
-    if (batch_bytes < kBytesPerThread) return false;
+  // Whether a batch is written past the cache.
+  [[nodiscard]] bool streams(Batch batch) const {
+    if (batch.bytes < kLeastStreamedBytes) return false;
+    // Memory is as near to a far core as this cache is, and streamed stores do not wait for it.
+    if (batch.for_far_cores) return true;
     // Ranks that share a core share its cache too.
-    const double cores = std::min<double>(budget_.cores, threads_for(batch_bytes));
-    return outgrows_cache(static_cast<size_t>(static_cast<double>(batch_bytes) / cores));
+    const double cores = std::min<double>(budget_.cores, threads_for(batch.bytes));
+    return outgrows_cache(static_cast<size_t>(static_cast<double>(batch.bytes) / cores));
   }
 
   // The setting of a launch on the calling thread alone.
@@ -36,21 +44,21 @@ class Device {
 
   // Makes the memory that a launch needs. After this, launch() does not throw.
   template <class Layout>
-  void prepare(const Layout& layout, size_t batch_bytes) {
-    const size_t bytes = threads_for(batch_bytes) * (layout.shared_bytes + layout.scratch_bytes);
+  void prepare(const Layout& layout, Batch batch) {
+    const size_t bytes = threads_for(batch.bytes) * (layout.shared_bytes + layout.scratch_bytes);
     if (workspace_.size() * sizeof(Line) < bytes) workspace_.resize(bytes / sizeof(Line));
   }
 
-  // Runs `Kernel` to its end, one launch at a time. `batch_bytes` is about what this rank will read
-  // and write. If the leader does not finish, `halt(ending)` must stop the other cores.
+  // Runs `Kernel` to its end, one launch at a time. If the leader does not finish, `halt(ending)`
+  // must stop the other cores.
   template <class Kernel, class Link, class Halt>
   bool launch(const Link& link, const typename Kernel::Args& args,
-              const typename Kernel::Layout& layout, size_t batch_bytes, Supervisor& supervisor,
+              const typename Kernel::Layout& layout, Batch batch, Supervisor& supervisor,
               int64_t timeout_ns, Halt halt) {
     Launch launch = solo(supervisor, timeout_ns);
-    if (const uint32_t threads = threads_for(batch_bytes); threads > 1)
+    if (const uint32_t threads = threads_for(batch.bytes); threads > 1)
       launch.cores = team_.muster(threads);
-    launch.stream = streams(batch_bytes);
+    launch.stream = streams(batch);
     char* shared = reinterpret_cast<char*>(workspace_.data());
     char* scratch = shared + (launch.cores * layout.shared_bytes);
 
@@ -75,6 +83,8 @@ class Device {
  private:
   // Less work than this does not repay waking a thread.
   static constexpr size_t kBytesPerThread = size_t{1} << 20;
+  // Nor does less than this repay waiting for streamed stores to drain.
+  static constexpr size_t kLeastStreamedBytes = size_t{256} << 10;
 
   struct alignas(kernels::kLineBytes) Line {};
 
