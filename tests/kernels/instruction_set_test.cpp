@@ -1,0 +1,174 @@
+// Every instruction set that this CPU has must give the bits that the definitions ask for.
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "devices/cpu/rows.hpp"
+#include "support/floats.hpp"
+
+namespace tilewire::test {
+namespace {
+
+void choose(int64_t target) {
+  hwy::SetSupportedTargetsForTest(target);
+  hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+}
+
+// One of Highway's targets for each set of row operations.
+std::map<std::string, int64_t> instruction_sets() {
+  std::map<std::string, int64_t> sets;
+  for (int64_t rest = hwy::SupportedTargets() | HWY_STATIC_TARGET; rest != 0; rest &= rest - 1) {
+    choose(rest & -rest);
+    sets.emplace(cpu::instruction_set(), rest & -rest);
+  }
+  choose(0);
+  return sets;
+}
+
+class Row {
+ public:
+  Row(tw_dtype dtype, size_t elements, size_t offset = 0)
+      : dtype_(dtype), offset_(offset), lines_((elements * width() / sizeof(Line)) + 3) {}
+
+  char* data() { return lines_[0].bytes + offset_; }
+  void set(size_t index, uint64_t bits) { std::memcpy(data() + (index * width()), &bits, width()); }
+  uint64_t bits(size_t index) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, data() + (index * width()), width());
+    return bits;
+  }
+  float value(size_t index) { return static_cast<float>(decode(bits(index), dtype_)); }
+
+  // Whether element `index` is `expected`, rounded. Any NaN stands for any other.
+  bool holds(size_t index, float expected) {
+    return std::isnan(expected) ? std::isnan(value(index))
+                                : bits(index) == encode(expected, dtype_);
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+
+  [[nodiscard]] size_t width() const { return tw_dtype_size(dtype_); }
+
+  tw_dtype dtype_;
+  size_t offset_;
+  std::vector<Line> lines_;
+};
+
+class InstructionSet : public testing::TestWithParam<std::pair<const std::string, int64_t>> {
+ protected:
+  void SetUp() override {
+    choose(GetParam().second);
+    ASSERT_EQ(cpu::instruction_set(), GetParam().first);
+  }
+  void TearDown() override { choose(0); }
+
+  static void expect_conversion(Row& source, tw_dtype from, tw_dtype to, size_t elements) {
+    Row target(to, elements);
+    const tw_term term{source.data(), 1.0F, from};
+    cpu::sum(target.data(), to, &term, 1, elements, false);
+    for (size_t i = 0; i < elements; ++i) {
+      ASSERT_TRUE(target.holds(i, source.value(i)))
+          << std::hex << source.bits(i) << " became " << target.bits(i);
+    }
+  }
+};
+
+TEST_P(InstructionSet, WidensEverySixteenBitValueExactly) {
+  for (const tw_dtype dtype : {TW_FLOAT16, TW_BFLOAT16}) {
+    Row all(dtype, 1 << 16);
+    for (size_t bits = 0; bits < 1 << 16; ++bits) all.set(bits, bits);
+    expect_conversion(all, dtype, TW_FLOAT32, 1 << 16);
+    expect_conversion(all, dtype, dtype, 1 << 16);
+  }
+}
+
+TEST_P(InstructionSet, RoundsToNearestEvenAtAndBesideEveryTie) {
+  // Both types' ties, those between float16's subnormals too, have their low 12 bits clear.
+  constexpr size_t kGrid = 1 << 20;
+  for (const uint32_t nudge : {0U, 1U, ~0U}) {
+    Row floats(TW_FLOAT32, kGrid);
+    for (uint32_t i = 0; i < kGrid; ++i) floats.set(i, (i << 12) + nudge);
+    expect_conversion(floats, TW_FLOAT32, TW_FLOAT16, kGrid);
+    expect_conversion(floats, TW_FLOAT32, TW_BFLOAT16, kGrid);
+  }
+}
+
+TEST_P(InstructionSet, SumsByFusedMultiplyAddAtAnyLengthAndAlignment) {
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat
+  for (int trial = 0; trial < 1500; ++trial) {
+    const size_t elements = 1 + (random() % (trial % 2 == 0 ? 40 : 600));
+    const tw_dtype dtype = kRowTypes[random() % 3];
+    std::vector<Row> rows;
+    rows.reserve(8);
+    std::vector<tw_term> terms(random() % 9);
+    std::vector<float> expected(elements, terms.empty() ? 0.0F : -0.0F);
+    for (tw_term& term : terms) {
+      term.dtype = random() % 4 == 0 ? kRowTypes[random() % 3] : dtype;
+      term.weight =
+          std::bit_cast<float>(static_cast<uint32_t>(ordinary_bits(random(), TW_FLOAT32)));
+      Row& row = rows.emplace_back(term.dtype, elements, random() % 64);
+      term.row = row.data();
+      for (size_t i = 0; i < elements; ++i) {
+        row.set(i, ordinary_bits(random(), term.dtype));
+        expected[i] = std::fma(term.weight, row.value(i), expected[i]);
+      }
+    }
+    Row target(dtype, elements, trial % 3 == 0 ? random() % 64 : 0);
+    target.set(elements, 0x1234);
+    EXPECT_FALSE(
+        cpu::sum(target.data(), dtype, terms.data(), terms.size(), elements, random() % 2 == 0));
+    cpu::drain_streams();
+    for (size_t i = 0; i < elements; ++i) ASSERT_TRUE(target.holds(i, expected[i])) << trial;
+    ASSERT_EQ(target.bits(elements), 0x1234U);
+  }
+}
+
+TEST_P(InstructionSet, ReportsOverflowWhereverItHappens) {
+  constexpr size_t kElements = 150;
+  for (const tw_dtype dtype : {TW_FLOAT16, TW_BFLOAT16}) {
+    const double ulp = largest(dtype) - decode(encode(largest(dtype), dtype) - 1, dtype);
+    const uint64_t tie = encode(-largest(dtype) - (ulp / 2), TW_FLOAT32);
+    for (size_t place = 0; place < kElements; ++place) {
+      Row source(TW_FLOAT32, kElements);
+      Row target(dtype, kElements);
+      const tw_term term{source.data(), 1.0F, TW_FLOAT32};
+      source.set(place, tie - 1);
+      ASSERT_FALSE(cpu::sum(target.data(), dtype, &term, 1, kElements, false));
+      source.set(place, tie);
+      ASSERT_TRUE(cpu::sum(target.data(), dtype, &term, 1, kElements, false));
+    }
+  }
+}
+
+TEST_P(InstructionSet, StreamsExactlyTheRowAtAnyAlignment) {
+  std::string source(300, '\0');
+  for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<char>('a' + (i % 23));
+  for (size_t offset = 0; offset < 64; ++offset) {
+    for (size_t bytes = 0; bytes < source.size(); bytes += 7) {
+      std::string memory(1024, '.');
+      std::string expected = memory;
+      expected.replace(offset, bytes, source, 0, bytes)
+          .replace(500 + offset, bytes, source, 0, bytes);
+      void* const targets[] = {&memory[offset], &memory[500 + offset]};
+      cpu::fan_out(targets, 2, source.data(), bytes, true);
+      cpu::drain_streams();
+      ASSERT_EQ(memory, expected);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, InstructionSet, testing::ValuesIn(instruction_sets()),
+                         [](const auto& test) { return test.param.first; });
+
+}  // namespace
+}  // namespace tilewire::test

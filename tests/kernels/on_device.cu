@@ -1,0 +1,88 @@
+// Instantiates every kernel as CUDA device code, over the least Core that will do: a block of one
+// thread. It is compiled, never run.
+#include <cuda/atomic>
+
+#include "tilewire/kernels/combine.hpp"
+#include "tilewire/kernels/dispatch.hpp"
+#include "tilewire/kernels/gather.hpp"
+#include "tilewire/kernels/link.hpp"
+#include "tilewire/kernels/serial_ops.hpp"
+#include "tilewire/kernels/signals.hpp"
+
+namespace tilewire::kernels {
+
+class BlockCore : public SerialOps {
+ public:
+  __device__ BlockCore(char* scratch, uint64_t* arrivals, const uint64_t* stop)
+      : scratch_(scratch), arrivals_(arrivals), stop_(stop) {}
+
+  __device__ uint32_t index() const { return blockIdx.x; }
+  __device__ uint32_t count() const { return gridDim.x; }
+  __device__ int64_t now_ns() const { return clock64(); }
+  __device__ void* scratch() const { return scratch_; }
+
+  template <class T>
+  __device__ T load(const T* source) const {
+    return *source;
+  }
+  template <class T>
+  __device__ void store(T* target, T value) const {
+    *target = value;
+  }
+  // Kernels name the partner of each of these three where they use it.
+  __device__ uint64_t acquire(const uint64_t* word) const {
+    return Word(*const_cast<uint64_t*>(word)).load(cuda::memory_order_acquire);
+  }
+  __device__ void release(uint64_t* word, uint64_t value) const {
+    Word(*word).store(value, cuda::memory_order_release);
+  }
+  __device__ void finish_loads() const { __threadfence_system(); }
+  __device__ void write_back(const void*, size_t) const {}
+  __device__ void invalidate(const void*, size_t) const {}
+
+  // The release pairs with the acquire in all_arrived.
+  __device__ void arrive() { release(arrivals_ + index(), ++barriers_); }
+  __device__ bool all_arrived() const {
+    for (uint32_t core = 0; core < count(); ++core) {
+      if (acquire(arrivals_ + core) != barriers_) return false;
+    }
+    return true;
+  }
+
+  __device__ bool stopped() const { return acquire(stop_) != 0; }
+  __device__ void idle(int64_t) const { __nanosleep(100); }
+  __device__ void busy() const {}
+
+ private:
+  using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_system>;
+
+  char* scratch_;
+  uint64_t* arrivals_;
+  const uint64_t* stop_;
+  uint64_t barriers_ = 0;
+};
+
+template <class Kernel>
+__global__ void launch(DirectLink link, typename Kernel::Args args, char* shared, char* scratch,
+                       uint64_t* words, int64_t timeout_ns, Ending* ending) {
+  const typename Kernel::Layout layout(args, link.size());
+  BlockCore core(scratch + (blockIdx.x * layout.scratch_bytes), words + 1, words);
+  Kernel kernel(core, link, args, shared);
+  ending[blockIdx.x] = run(core, kernel, timeout_ns);
+}
+
+__global__ void put_signal_and_wait(DirectLink link, SignalBoard board, uint64_t* words,
+                                    Ending* ending) {
+  BlockCore core(nullptr, words + 1, words);
+  link.put(core, 1, board.bytes(), words, sizeof(*words));
+  link.signal(core, 1, board.word(link.rank(), 0), 1);
+  AwaitSignals wait(link.direct(link.rank(), 0), board, {1, 2}, 0, 0, 1);
+  *ending = run(core, wait, 1'000'000);
+}
+
+void* const kInstances[] = {reinterpret_cast<void*>(launch<Gather<DirectLink>>),
+                            reinterpret_cast<void*>(launch<Dispatch<DirectLink>>),
+                            reinterpret_cast<void*>(launch<Combine<DirectLink>>)};
+void* instance(int index) { return kInstances[index]; }
+
+}  // namespace tilewire::kernels
