@@ -174,9 +174,9 @@ void print_report(Results results, bool json) {
     return;
   }
 
-  fmt::print("### {}{}, {}, {} caches\n\n", harness::counted(launch.ranks, "rank"),
+  fmt::print("### {}{}, {}, {} caches{}\n\n", harness::counted(launch.ranks, "rank"),
              launch.oversubscribed ? " sharing cores" : "", tw_dtype_name(launch.shape.dtype),
-             launch.cold ? "cold" : "warm");
+             launch.cold ? "cold" : "warm", launch.shape.invariant ? ", tilewire invariant" : "");
   fmt::print(
       "Dispatch plus combine in µs: median (99th percentile). The experts answer in tilewire's\n"
       "memory (shared) or in the caller's own array (private). All results were verified.\n\n{}\n",

@@ -1,5 +1,6 @@
 // The `tilewire` program: its flags, and which command they lead to.
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <span>
@@ -10,6 +11,7 @@
 #include "harness/failure.hpp"
 #include "harness/flags.hpp"
 #include "harness/machine.hpp"
+#include "posix.hpp"
 #include "run/job.hpp"
 
 namespace tilewire::cli {
@@ -45,7 +47,7 @@ int parse_and_run(std::span<char*> argv) {
   auto* demo_command = app.add_subcommand("demo", "Run and check a small mixture-of-experts layer");
   auto* demo_ranks = add_ranks(demo_command, "Ranks to start (2, or a launcher's)");
 
-  auto* bench = app.add_subcommand("bench", "Measure on this machine")->require_subcommand(1);
+  auto* bench = app.add_subcommand("bench", "Measure on this machine")->require_subcommand(0, 1);
   harness::Request request;
   auto* ep =
       bench->add_subcommand("ep", "Time and verify dispatch and combine, under any launcher");
@@ -69,7 +71,8 @@ int parse_and_run(std::span<char*> argv) {
                                  "give the command after '--': run -n N [--no-bind] -- COMMAND");
     }
     if (!*run && !job.command.empty()) throw CLI::ExtrasError(job.command);
-    if (app.get_subcommands().empty()) throw CLI::CallForHelp();
+    if (app.get_subcommands().empty() || (*bench && bench->get_subcommands().empty()))
+      throw CLI::CallForHelp();
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : kUsageError;
   }
@@ -82,6 +85,7 @@ int parse_and_run(std::span<char*> argv) {
   if (*ep) bench_ep(request);
   if (*routes) bench_routes(request, count);
   if (*info_command) info(request.json);
+  checked(std::fflush(stdout), "cannot write the output");
   return EXIT_SUCCESS;
 }
 

@@ -10,14 +10,20 @@
 
 namespace tilewire::harness {
 
-inline CLI::Range between(int64_t low, int64_t high) { return {low, high}; }
+// Its limits show in the error, not in the help.
+inline CLI::Validator between(int64_t low, int64_t high) {
+  return CLI::Range(low, high).description("");
+}
 
 inline void add_routing_flags(CLI::App& app, Request& request) {
   RoutingOptions& routing = request.routing;
   auto* file =
       app.add_option("--routing", routing.file,
                      "Recorded routing: JSON lines with topk_ids, or SGLang's logical_count")
-          ->type_name("FILE");
+          ->type_name("FILE")
+          ->check([](const std::string& name) {
+            return name.empty() ? "the file's name is empty" : "";
+          });
   app.add_option("--layer", routing.layer, "Use one layer of the file, not each in turn")
       ->needs(file);
   app.add_option("--experts", routing.num_experts, "Experts in all (the file's, or else 64)")

@@ -96,6 +96,7 @@ class Lane {
         x_(shape_.tokens * shape_.row_bytes()),
         out_(shape_.tokens * shape_.row_bytes()) {
     for (int64_t batch = 0; batch < batches; ++batch) {
+      world.check();  // This loop can take seconds, and a lost peer should not wait for it.
       workload_.select(batch);
       max_rows_ = std::max(max_rows_, workload_.rows());
       max_visitors_ = std::max(max_visitors_, workload_.visitors());

@@ -85,6 +85,7 @@ def test_a_file_that_one_rank_cannot_read_fails_on_every_rank(tmp_path):
         (["--tokens", 0], 2, "--tokens"),
         (["--dtype", "int8"], 2, "bfloat16"),
         (["--only", "mpi"], 2, "floor"),
+        (["--routing", ""], 2, "name is empty"),
         (["--layer", 1], 2, "--routing"),
     ],
 )

@@ -48,6 +48,13 @@ def test_help_lists_the_commands():
     text = output("--help")
     assert re.findall(r"^  (\w+)  ", text, re.MULTILINE) == ["run", "demo", "bench", "info"]
     assert output() == text
+    assert "routes" in output("bench")
+
+
+def test_output_that_cannot_be_written_is_a_failure():
+    result = tilewire("run", "-n", 1, "--", "sh", "-c", "tilewire info --json >/dev/full")
+    assert result.returncode == 1
+    assert "No space left" in result.stderr
 
 
 def test_an_unknown_command_is_named():
