@@ -8,9 +8,14 @@
 namespace tilewire::ep {
 namespace {
 
-// What one thread stages between two exchanges: enough to dwarf the exchange, and little enough to
-// be read back from the cache.
-constexpr size_t kStagedBytes = size_t{256} << 10;
+// What a rank stages for one peer between two exchanges: enough to dwarf the exchange, and little
+// enough, for all peers together, to be read back from the cache.
+size_t chunk_bytes(Communicator& comm) {
+  constexpr size_t kForAllPeers = size_t{256} << 10;
+  constexpr size_t kLeast = size_t{64} << 10;
+  return std::max(kLeast, kForAllPeers / std::max(1, comm.size() - 1)) *
+         comm.device().budget().most_threads;
+}
 
 // Where the peers can read `y`, if they can.
 uint64_t shared_offset(const shm::Arena& arena, const tw_matrix& y) {
@@ -60,7 +65,7 @@ void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* 
   args.layer = layer.shape();
   args.signature = layer.combine_signature().hash(plan.round);
   args.whole_rows = layer.invariant();
-  args.chunk_bytes = kStagedBytes * comm.device().budget().most_threads;
+  args.chunk_bytes = chunk_bytes(comm);
   args.y = operands.y.rows();
   args.y_rows = plan.rows;
   args.out = operands.out.rows();

@@ -54,13 +54,21 @@ struct CombineLayout {
     notices = scratch.place<CombineNotice>(ranks);
     staged = scratch.place<uint32_t>(ranks);
     terms = scratch.place<tw_term>(args.layer.top_k);
-    const bool sums = args.own.y == kNotShared && !args.whole_rows && ranks > 1;
-    partial_sum = scratch.place<char>(
-        sums ? InboxShape::kHeaderBytes + (args.layer.hidden * sizeof(float)) : 0);
+    if (args.own.y == kNotShared && !args.whole_rows && ranks > 1) {
+      const size_t slot = InboxShape(args.layer, false, args.chunk_bytes, ranks).slot_bytes();
+      run_slots = static_cast<uint32_t>((kRunBytes + slot - 1) / slot);
+      run = scratch.place<char>(run_slots * slot);
+    }
     scratch_bytes = scratch.bytes();
   }
 
-  size_t notices, staged, terms, partial_sum;
+  // Partial sums are made in scratch and put in runs of about this much. The stores of a sum would
+  // first fetch each line from the peer's cache, and every put waits for its last line.
+  static constexpr size_t kRunBytes = size_t{64} << 10;
+
+  size_t notices, staged, terms;
+  size_t run = 0;
+  uint32_t run_slots = 0;
   size_t scratch_bytes;
   size_t shared_bytes = 0;
 };
@@ -131,6 +139,11 @@ class Combine {
     return at<CombineNotice>(core.scratch(), layout_.notices);
   }
 
+  template <class Core>
+  [[nodiscard]] TW_FN TW_GLOBAL tw_term* terms(Core& core) const {
+    return at<tw_term>(core.scratch(), layout_.terms);
+  }
+
   // One token's routes and weights.
   struct Choices {
     const TW_GLOBAL Route* routes;
@@ -192,59 +205,85 @@ class Combine {
     return fits;
   }
 
+  [[nodiscard]] TW_FN InboxShape::Lane lane(uint32_t owner, const CombineNotice& notice,
+                                            uint32_t source) const {
+    return inbox_.lane(owner, notice.tokens, notice.inbox.offset, source, chunk_);
+  }
+
   // Writes this rank's part of the chunk into each peer's inbox.
   template <class Core>
   TW_FN void stage(Core& core) {
-    auto* terms = at<tw_term>(core.scratch(), layout_.terms);
-    const uint32_t self = link().rank();
     for (uint32_t hop = 1; hop < link().size(); ++hop) {
-      const uint32_t peer = (self + hop) % link().size();
+      const uint32_t peer = (link().rank() + hop) % link().size();
       const CombineNotice notice = core.load(notices(core) + peer);
       const Range tokens = share(core, inbox_.tokens_in(chunk_, notice.tokens));
-      for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-        const Choices chosen = choices(core, peer, notice, token);
-        size_t count = 0;
-        for (size_t slot = 0; slot < args_.layer.top_k; ++slot) {
-          const Route route = core.load(chosen.routes + slot);
-          // The row is checked because a peer that has given up no longer keeps its routes.
-          if (route.rank != self || route.row >= args_.y_rows) continue;
-          core.store(terms + count++,
-                     tw_term{args_.y.row(route.row), chosen.weight(core, slot), args_.layer.dtype});
-        }
-        if (count == 0) continue;
-        const size_t offset = inbox_.slot(peer, notice.tokens, self, chunk_, token);
-        deliver(core, peer, notice.inbox.offset + offset, inbox_.plane_bytes(notice.tokens), count);
+      if (args_.whole_rows) {
+        stage_rows(core, peer, notice, tokens);
+      } else {
+        stage_sums(core, peer, notice, tokens);
       }
     }
   }
 
-  // Writes the first `count` terms to one slot of a peer's inbox.
+  // Lists this rank's rows for one of a peer's tokens as terms.
   template <class Core>
-  TW_FN void deliver(Core& core, uint32_t peer, size_t offset, size_t plane_bytes, size_t count) {
-    const auto* terms = at<tw_term>(core.scratch(), layout_.terms);
-    const Layer& layer = args_.layer;
-    if (args_.whole_rows) {
+  TW_FN size_t collect_answers(Core& core, uint32_t peer, const CombineNotice& notice,
+                               uint32_t token) {
+    const Choices chosen = choices(core, peer, notice, token);
+    size_t count = 0;
+    for (size_t slot = 0; slot < args_.layer.top_k; ++slot) {
+      const Route route = core.load(chosen.routes + slot);
+      // The row is checked because a peer that has given up no longer keeps its routes.
+      if (route.rank != link().rank() || route.row >= args_.y_rows) continue;
+      core.store(terms(core) + count++,
+                 tw_term{args_.y.row(route.row), chosen.weight(core, slot), args_.layer.dtype});
+    }
+    return count;
+  }
+
+  template <class Core>
+  TW_FN void stage_rows(Core& core, uint32_t peer, const CombineNotice& notice, Range tokens) {
+    const InboxShape::Lane target = lane(peer, notice, link().rank());
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
+      const size_t count = collect_answers(core, peer, notice, token);
       for (size_t i = 0; i < count; ++i) {
-        link().put(core, peer, offset + (i * plane_bytes), core.load(terms + i).row,
-                   layer.row_bytes());
+        link().put(core, peer, target.slot(token, i), core.load(terms(core) + i).row,
+                   args_.layer.row_bytes());
       }
-      return;
     }
-    // Summed in scratch and then put: a copy takes whole lines, while the stores of a sum would
-    // first fetch each line from the peer's cache.
-    auto* header = at<tw_dtype>(core.scratch(), layout_.partial_sum);
-    auto* row = at<char>(header, InboxShape::kHeaderBytes);
-    tw_dtype dtype = layer.dtype;
-    core.drain();
-    if (core.sum(row, dtype, terms, count, layer.hidden, Use::kSoon)) {
+  }
+
+  template <class Core>
+  TW_FN void stage_sums(Core& core, uint32_t peer, const CombineNotice& notice, Range tokens) {
+    const InboxShape::Lane target = lane(peer, notice, link().rank());
+    const Layer& layer = args_.layer;
+    auto* run = at<char>(core.scratch(), layout_.run);
+    uint32_t first = tokens.begin;  // The run holds the tokens from this one on.
+    const auto put_run = [&](uint32_t end) {
+      if (first == end) return;
+      core.drain();
+      link().put(core, peer, target.slot(first), run, (end - first) * target.slot_bytes);
+      core.drain();
+      first = end;
+    };
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
+      const size_t count = collect_answers(core, peer, notice, token);
+      if (count == 0 || token - first == layout_.run_slots) put_run(token);
+      if (count == 0) {
+        ++first;
+        continue;
+      }
+      TW_GLOBAL char* slot = run + ((token - first) * target.slot_bytes);
       // The token's total may be finite although this part of it is not.
-      dtype = TW_FLOAT32;
-      core.sum(row, dtype, terms, count, layer.hidden, Use::kSoon);
+      const bool wide = core.sum(slot + InboxShape::kHeaderBytes, layer.dtype, terms(core), count,
+                                 layer.hidden, Use::kSoon);
+      if (wide) {
+        core.sum(link().direct(peer, target.wide_slot(token)), TW_FLOAT32, terms(core), count,
+                 layer.hidden, Use::kSoon);
+      }
+      core.store(at<tw_dtype>(slot, 0), wide ? TW_FLOAT32 : layer.dtype);
     }
-    core.store(header, dtype);
-    core.drain();
-    link().put(core, peer, offset, header,
-               InboxShape::kHeaderBytes + (layer.hidden * tw_dtype_size(dtype)));
+    put_run(tokens.end);
   }
 
   // Sums this rank's tokens of the chunk, or all of them if nothing is staged.
@@ -255,29 +294,24 @@ class Combine {
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
       size_t count = collect_rows(core, token);
       if (chunks_ != 0) count = collect_partial_sums(core, token, count);
-      core.sum(args_.out.row(token), args_.layer.dtype, at<tw_term>(core.scratch(), layout_.terms),
-               count, args_.layer.hidden, Use::kLater);
+      core.sum(args_.out.row(token), args_.layer.dtype, terms(core), count, args_.layer.hidden,
+               Use::kLater);
     }
-  }
-
-  [[nodiscard]] TW_FN TW_GLOBAL char* received(uint32_t source, uint32_t token) const {
-    const size_t offset = inbox_.slot(link().rank(), args_.own.tokens, source, chunk_, token);
-    return link().direct(link().rank(), args_.own.inbox.offset + offset);
   }
 
   // Lists a token's whole rows as terms, and counts its routes to each peer that stages.
   template <class Core>
   TW_FN size_t collect_rows(Core& core, uint32_t token) {
-    auto* terms = at<tw_term>(core.scratch(), layout_.terms);
     auto* staged = at<uint32_t>(core.scratch(), layout_.staged);
-    const Choices chosen = choices(core, link().rank(), args_.own, token);
+    const uint32_t self = link().rank();
+    const Choices chosen = choices(core, self, args_.own, token);
     size_t count = 0;
     for (size_t slot = 0; slot < args_.layer.top_k; ++slot) {
       const Route route = core.load(chosen.routes + slot);
       if (route.rank == kNoRank) continue;
       const CombineNotice notice = core.load(notices(core) + route.rank);
       const TW_GLOBAL char* row = nullptr;
-      if (route.rank == link().rank()) {
+      if (route.rank == self) {
         row = args_.y.row(route.row);
       } else if (notice.y != kNotShared) {
         row = Rows{link().direct(route.rank, notice.y), notice.y_stride}.row(route.row);
@@ -285,9 +319,9 @@ class Combine {
         const uint32_t earlier = core.load(staged + route.rank);
         core.store(staged + route.rank, earlier + 1);
         if (!args_.whole_rows) continue;
-        row = received(route.rank, token) + (earlier * inbox_.plane_bytes(args_.own.tokens));
+        row = link().direct(self, lane(self, args_.own, route.rank).slot(token, earlier));
       }
-      core.store(terms + count++, tw_term{row, chosen.weight(core, slot), args_.layer.dtype});
+      core.store(terms(core) + count++, tw_term{row, chosen.weight(core, slot), args_.layer.dtype});
     }
     return count;
   }
@@ -295,16 +329,19 @@ class Combine {
   // Appends a token's partial sums to its `count` terms, and clears what collect_rows counted.
   template <class Core>
   TW_FN size_t collect_partial_sums(Core& core, uint32_t token, size_t count) {
-    auto* terms = at<tw_term>(core.scratch(), layout_.terms);
     auto* staged = at<uint32_t>(core.scratch(), layout_.staged);
     for (uint32_t source = 0; source < link().size(); ++source) {
       if (core.load(staged + source) == 0) continue;
       core.store(staged + source, uint32_t{0});
       if (args_.whole_rows) continue;
-      TW_GLOBAL char* slot = received(source, token);
+      const InboxShape::Lane from = lane(link().rank(), args_.own, source);
+      TW_GLOBAL char* slot = link().direct(link().rank(), from.slot(token));
       core.invalidate(slot, sizeof(tw_dtype));
       const tw_dtype dtype = core.load(at<tw_dtype>(slot, 0));
-      core.store(terms + count++, tw_term{slot + InboxShape::kHeaderBytes, 1.0F, dtype});
+      const TW_GLOBAL char* row = dtype == args_.layer.dtype
+                                      ? slot + InboxShape::kHeaderBytes
+                                      : link().direct(link().rank(), from.wide_slot(token));
+      core.store(terms(core) + count++, tw_term{row, 1.0F, dtype});
     }
     return count;
   }

@@ -18,7 +18,7 @@
 //
 // A bulk operation sees its own core's plain stores and everything that others have published.
 // Those that write rows (copy, fan_out, sum) may run on until drain(), which also publishes them.
-// A sum has read its terms when it returns, and its stores land after those of earlier sums.
+// They have read their lists of targets and terms when they return.
 #pragma once
 
 #include <stddef.h>

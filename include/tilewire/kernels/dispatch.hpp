@@ -6,9 +6,9 @@
 //   4. An exchange says that the rows have landed.
 //
 // Each row is read once and written once for each of its experts. Where moving a row to a peer
-// costs far more than copying it there, a rank may *relay* instead: a token with several experts on
-// one peer crosses once, into a lane behind that peer's rows, and the peer fans it out after
-// step 4.
+// costs far more than copying it there, a rank may *relay* instead: in step 3 it puts its whole
+// batch into a lane behind each peer's rows, and after step 4 each peer copies out the rows that
+// are its own.
 #pragma once
 
 #include "tilewire/kernels/control.hpp"
@@ -100,20 +100,24 @@ class Dispatch {
       case Phase::kSend:
         if (!place(core)) return finish(core, Outcome::kNeedsRoom);
         send(core);
-        phase_ = Phase::kLand;
-        [[fallthrough]];
+        phase_ = exchange_.barrier(core, args_.signature) ? Phase::kReceive : Phase::kLand;
+        // A relay's own rows concern no peer, so they are copied while the notices travel.
+        if (args_.relay) {
+          fan_out(core, args_.x, args_.routes, share(core, {0, args_.tokens}), link().rank());
+        }
+        return Step::kAdvanced;
       case Phase::kLand:
         if (!exchange_.barrier(core, args_.signature)) return Step::kBlocked;
-        phase_ = Phase::kFanOut;
+        phase_ = Phase::kReceive;
         return Step::kAdvanced;
-      case Phase::kFanOut:
-        fan_out_relayed(core);
+      case Phase::kReceive:
+        fan_out_lanes(core);
     }
     return finish(core, Outcome::kDone);
   }
 
  private:
-  enum class Phase : uint8_t { kCount, kAnnounce, kSend, kLand, kFanOut };
+  enum class Phase : uint8_t { kCount, kAnnounce, kSend, kLand, kReceive };
 
   // More experts than this take several exchanges.
   static constexpr uint32_t kCountsPerNotice =
@@ -181,9 +185,11 @@ class Dispatch {
   // A lane holds the routes of a rank's tokens, then a row for each.
   [[nodiscard]] TW_FN size_t lane_row(size_t tokens, size_t token) const {
     return round_up(tokens * args_.layer.top_k * sizeof(Route), kLineBytes) +
-           (token * round_up(args_.layer.row_bytes(), kLineBytes));
+           (token * args_.layer.row_bytes());
   }
-  [[nodiscard]] TW_FN size_t lane_bytes(size_t tokens) const { return lane_row(tokens, tokens); }
+  [[nodiscard]] TW_FN size_t lane_bytes(size_t tokens) const {
+    return round_up(lane_row(tokens, tokens), kLineBytes);
+  }
 
   template <class Core>
   [[nodiscard]] TW_FN TW_GLOBAL DispatchPeer* peers(Core& core) const {
@@ -214,11 +220,10 @@ class Dispatch {
       const size_t needed = rows_bytes + all_lanes - own_lane;
       fits = fits && needed <= notice.offer.bytes;
       const size_t lanes = notice.offer.offset + rows_bytes;
-      core.store(
-          peers(core) + rank,
-          DispatchPeer{link().direct(rank, notice.offer.offset),
-                       rank == self ? lanes : lanes + earlier_lanes - (rank < self ? own_lane : 0),
-                       static_cast<uint32_t>(notice.relayed_tokens)});
+      const size_t before_mine = rank < self ? earlier_lanes - own_lane : earlier_lanes;
+      core.store(peers(core) + rank, DispatchPeer{link().direct(rank, notice.offer.offset),
+                                                  rank == self ? lanes : lanes + before_mine,
+                                                  static_cast<uint32_t>(notice.relayed_tokens)});
       if (rank != self || core.index() != 0) continue;
       report_.rows = rows;
       report_.needed_bytes = needed;
@@ -230,82 +235,68 @@ class Dispatch {
     return fits;
   }
 
-  // Lists, from `targets` on, the places of a token's rows on `rank` (kNoRank: on every rank).
+  // Copies the rows `tokens` of a batch to their places on `rank` (kNoRank: on every rank).
   template <class Core>
-  TW_FN size_t list_rows(Core& core, const TW_GLOBAL Route* routes, uint32_t rank,
-                         TW_GLOBAL void** targets) const {
+  TW_FN void fan_out(Core& core, Rows x, const TW_GLOBAL Route* routes, Range tokens,
+                     uint32_t rank) {
+    auto* targets = at<TW_GLOBAL void*>(core.scratch(), layout_.targets);
     const size_t row_bytes = args_.layer.row_bytes();
-    size_t count = 0;
-    for (size_t slot = 0; slot < args_.layer.top_k; ++slot) {
-      const Route route = core.load(routes + slot);
-      if (route.rank == kNoRank || (rank != kNoRank && route.rank != rank)) continue;
-      TW_GLOBAL void* target = core.load(peers(core) + route.rank).rows + (route.row * row_bytes);
-      core.store(targets + count++, target);
-    }
-    return count;
-  }
-
-  // The same for every rank, but with one place in a peer's lane for several rows there.
-  template <class Core>
-  TW_FN size_t list_relays(Core& core, const TW_GLOBAL Route* routes, uint32_t token,
-                           TW_GLOBAL void** targets) const {
-    size_t count = 0;
-    for (uint32_t rank = 0; rank < link().size(); ++rank) {
-      size_t rows = list_rows(core, routes, rank, targets + count);
-      if (rows > 1 && rank != link().rank()) {
-        const size_t lane = core.load(peers(core) + rank).lane;
-        TW_GLOBAL void* target = link().direct(rank, lane + lane_row(args_.tokens, token));
-        core.store(targets + count, target);
-        rows = 1;
+    const size_t top_k = args_.layer.top_k;
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
+      size_t count = 0;
+      for (size_t slot = 0; slot < top_k; ++slot) {
+        const Route route = core.load(routes + (token * top_k) + slot);
+        if (route.rank == kNoRank || (rank != kNoRank && route.rank != rank)) continue;
+        TW_GLOBAL void* target = core.load(peers(core) + route.rank).rows + (route.row * row_bytes);
+        core.store(targets + count++, target);
       }
-      count += rows;
+      core.fan_out(targets, count, x.row(token), row_bytes);
     }
-    return count;
   }
 
+  // Writes all that the peers wait for.
   template <class Core>
   TW_FN void send(Core& core) {
-    auto* cursors = at<uint32_t>(core.scratch(), layout_.cursors);
-    auto* targets = at<TW_GLOBAL void*>(core.scratch(), layout_.targets);
-    const size_t top_k = args_.layer.top_k;
     const Range tokens = share(core, {0, args_.tokens});
-    const size_t first = tokens.begin * top_k;
-    const size_t length = (tokens.end * top_k) - first;
-    core.number(args_.routes + first, length, cursors);
+    if (tokens.begin == tokens.end) return;
+    const size_t first = size_t{tokens.begin} * args_.layer.top_k;
+    const size_t length = size_t{tokens.end - tokens.begin} * args_.layer.top_k;
+    core.number(args_.routes + first, length, at<uint32_t>(core.scratch(), layout_.cursors));
     core.write_back(args_.routes + first, length * sizeof(Route));
-    for (uint32_t peer = 0; args_.relay && length != 0 && peer < link().size(); ++peer) {
-      if (peer == link().rank()) continue;
-      link().put(core, peer, core.load(peers(core) + peer).lane + (first * sizeof(Route)),
-                 args_.routes + first, length * sizeof(Route));
+    if (args_.weights.rows != 0) {
+      core.widen(args_.weights, tokens, args_.kept_weights);
+      core.write_back(args_.kept_weights + first, length * sizeof(float));
     }
-    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-      const TW_GLOBAL Route* routes = args_.routes + (token * top_k);
-      const size_t count = args_.relay ? list_relays(core, routes, token, targets)
-                                       : list_rows(core, routes, kNoRank, targets);
-      core.fan_out(targets, count, args_.x.row(token), args_.layer.row_bytes());
+    if (!args_.relay) {
+      fan_out(core, args_.x, args_.routes, tokens, kNoRank);
+      return;
     }
-    if (args_.weights.rows == 0) return;
-    core.widen(args_.weights, tokens, args_.kept_weights);
-    core.write_back(args_.kept_weights + first, length * sizeof(float));
+    // As few puts as the rows allow, because each waits for its last line.
+    const size_t row_bytes = args_.layer.row_bytes();
+    const uint32_t run =
+        args_.x.stride == static_cast<int64_t>(row_bytes) ? tokens.end - tokens.begin : 1;
+    for (uint32_t hop = 1; hop < link().size(); ++hop) {
+      const uint32_t peer = (link().rank() + hop) % link().size();
+      const size_t lane = core.load(peers(core) + peer).lane;
+      link().put(core, peer, lane + (first * sizeof(Route)), args_.routes + first,
+                 length * sizeof(Route));
+      for (uint32_t token = tokens.begin; token < tokens.end; token += run) {
+        link().put(core, peer, lane + lane_row(args_.tokens, token), args_.x.row(token),
+                   run * row_bytes);
+      }
+    }
   }
 
   template <class Core>
-  TW_FN void fan_out_relayed(Core& core) {
-    auto* targets = at<TW_GLOBAL void*>(core.scratch(), layout_.targets);
-    const size_t top_k = args_.layer.top_k;
+  TW_FN void fan_out_lanes(Core& core) {
     const uint32_t self = link().rank();
     TW_GLOBAL char* lane = link().direct(self, core.load(peers(core) + self).lane);
     for (uint32_t source = 0; source < link().size(); ++source) {
-      if (source == self) continue;
       const uint32_t all = core.load(peers(core) + source).relayed_tokens;
-      const Range tokens = share(core, {0, all});
-      for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-        const TW_GLOBAL Route* routes = at<Route>(lane, token * top_k * sizeof(Route));
-        core.invalidate(routes, top_k * sizeof(Route));
-        const size_t count = list_rows(core, routes, self, targets);
-        if (count > 1)
-          core.fan_out(targets, count, lane + lane_row(all, token), args_.layer.row_bytes());
-      }
+      if (source == self || all == 0) continue;
+      core.invalidate(lane, lane_row(all, 0));
+      const Rows x{lane + lane_row(all, 0), static_cast<int64_t>(args_.layer.row_bytes())};
+      fan_out(core, x, at<Route>(lane, 0), share(core, {0, all}), self);
       lane += lane_bytes(all);
     }
     core.drain();

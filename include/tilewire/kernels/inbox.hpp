@@ -7,22 +7,27 @@
 namespace tilewire::kernels {
 
 // Tokens pass in chunks, so the inbox is bounded and stays in the cache. It has a lane for each
-// peer, twice over: chunk c + 1 is written while chunk c is read. A lane has a slot for each
-// token's partial sum or, when whole rows travel, for each of its routes.
+// peer, twice over: chunk c + 1 is written while chunk c is read. A lane is a stack of planes, each
+// with a slot for every token of the chunk:
+//
+//   whole rows     plane i has the token's i-th row from that peer
+//   partial sums   plane 0 has a line with the sum's tw_dtype, then the sum. One that travels as
+//                  FP32 instead lies in a double slot of planes 1 and 2.
 class InboxShape {
  public:
-  // A partial sum follows a line that holds its tw_dtype, and has room to be FP32.
   static constexpr size_t kHeaderBytes = kLineBytes;
 
   // `chunk_bytes` is about how much one rank sends to one peer in a chunk.
   TW_FN InboxShape(const Layer& layer, bool whole_rows, size_t chunk_bytes, uint32_t ranks)
-      : depth_(whole_rows ? layer.top_k : 1),
+      : planes_(layer.dtype == TW_FLOAT32 ? 1 : 3),
         lanes_(ranks - 1),
-        slot_bytes_(
-            round_up(whole_rows ? layer.row_bytes() : kHeaderBytes + (layer.hidden * sizeof(float)),
-                     kLineBytes)),
-        chunk_tokens_(static_cast<uint32_t>(larger<size_t>(
-            1, chunk_bytes / (depth_ * larger(layer.row_bytes(), kLineBytes * 4))))) {}
+        slot_bytes_(round_up(layer.row_bytes(), kLineBytes) + (whole_rows ? 0 : kHeaderBytes)) {
+    if (whole_rows) planes_ = layer.top_k;
+    const size_t token_bytes = slot_bytes_ * (whole_rows ? layer.top_k : 1);
+    chunk_tokens_ = static_cast<uint32_t>((chunk_bytes + token_bytes - 1) / token_bytes);
+  }
+
+  [[nodiscard]] TW_FN size_t slot_bytes() const { return slot_bytes_; }
 
   [[nodiscard]] TW_FN uint32_t chunks(uint32_t tokens) const {
     return static_cast<uint32_t>((uint64_t{tokens} + chunk_tokens_ - 1) / chunk_tokens_);
@@ -35,28 +40,43 @@ class InboxShape {
             static_cast<uint32_t>(smaller<uint64_t>(begin + chunk_tokens_, tokens))};
   }
 
+  // The size of the inbox of a rank with `tokens`.
   [[nodiscard]] TW_FN size_t bytes(uint32_t tokens) const {
-    return size_t{tokens > chunk_tokens_ ? 2U : 1U} * lanes_ * depth_ * plane_bytes(tokens);
+    return size_t{tokens > chunk_tokens_ ? 2U : 1U} * lanes_ * planes_ * plane_bytes(tokens);
   }
 
-  // Where, in the inbox of a rank `owner` with `tokens`, `source` writes the first row of `token`.
-  [[nodiscard]] TW_FN size_t slot(uint32_t owner, uint32_t tokens, uint32_t source, uint32_t chunk,
-                                  uint32_t token) const {
-    const size_t lane = (size_t{chunk & 1} * lanes_) + (source > owner ? source - 1 : source);
-    return (lane * depth_ * plane_bytes(tokens)) +
-           ((token - (chunk * chunk_tokens_)) * slot_bytes_);
+  // Offsets in an arena.
+  struct Lane {
+    size_t start;
+    size_t plane_bytes;
+    size_t slot_bytes;
+    uint32_t first_token;
+
+    [[nodiscard]] TW_FN size_t slot(uint32_t token, size_t plane = 0) const {
+      return start + (plane * plane_bytes) + ((token - first_token) * slot_bytes);
+    }
+    [[nodiscard]] TW_FN size_t wide_slot(uint32_t token) const {
+      return slot(token, 1) + ((token - first_token) * slot_bytes);
+    }
+  };
+
+  // Where `source` writes `chunk` for a rank `owner` that has `tokens` and its inbox at `inbox`.
+  [[nodiscard]] TW_FN Lane lane(uint32_t owner, uint32_t tokens, size_t inbox, uint32_t source,
+                                uint32_t chunk) const {
+    const size_t index = (size_t{chunk & 1} * lanes_) + (source > owner ? source - 1 : source);
+    return {inbox + (index * planes_ * plane_bytes(tokens)), plane_bytes(tokens), slot_bytes_,
+            chunk * chunk_tokens_};
   }
 
-  // The distance from one whole row of a token to its next.
+ private:
   [[nodiscard]] TW_FN size_t plane_bytes(uint32_t tokens) const {
     return smaller(tokens, chunk_tokens_) * slot_bytes_;
   }
 
- private:
-  uint32_t depth_;
+  uint32_t planes_;
   uint32_t lanes_;
   size_t slot_bytes_;
-  uint32_t chunk_tokens_;
+  uint32_t chunk_tokens_ = 0;
 };
 
 }  // namespace tilewire::kernels
