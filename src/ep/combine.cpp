@@ -8,15 +8,6 @@
 namespace tilewire::ep {
 namespace {
 
-// What a rank stages for one peer between two exchanges: enough to dwarf the exchange, and little
-// enough, for all peers together, to be read back from the cache.
-size_t chunk_bytes(Communicator& comm) {
-  constexpr size_t kForAllPeers = size_t{256} << 10;
-  constexpr size_t kLeast = size_t{64} << 10;
-  return std::max(kLeast, kForAllPeers / std::max(1, comm.size() - 1)) *
-         comm.device().budget().most_threads;
-}
-
 // Where the peers can read `y`, if they can.
 uint64_t shared_offset(const shm::Arena& arena, const tw_matrix& y) {
   if (y.rows == 0) return 0;
@@ -65,7 +56,7 @@ void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* 
   args.layer = layer.shape();
   args.signature = layer.combine_signature().hash(plan.round);
   args.whole_rows = layer.invariant();
-  args.chunk_bytes = chunk_bytes(comm);
+  args.chunk_bytes = layer.chunk_bytes();
   args.y = operands.y.rows();
   args.y_rows = plan.rows;
   args.out = operands.out.rows();
@@ -80,8 +71,7 @@ void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* 
   bool offer_inbox = layer.expects_staging || args.own.y == kernels::kNotShared;
   do {
     if (offer_inbox && !inbox) {
-      const kernels::InboxShape shape(args.layer, args.whole_rows, args.chunk_bytes, comm.size());
-      inbox = call.prepare([&] { return arena.allocate(shape.bytes(plan.tokens)); });
+      inbox = call.prepare([&] { return arena.allocate(layer.inbox_bytes(plan.tokens)); });
       args.own.inbox = {inbox.offset(), inbox.bytes()};
     }
     call.launch<kernels::Combine<shm::Link>>(args, {(rows + plan.tokens) * args.layer.row_bytes()});

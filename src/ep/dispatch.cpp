@@ -39,13 +39,12 @@ void allocate_plan(shm::Arena& arena, kernels::DispatchArgs& args, Plan& plan) {
 }
 
 // Every path gives the same result.
-cpu::Batch choose_path(Communicator& comm, kernels::DispatchArgs& args) {
+cpu::Batch choose_path(Communicator& comm, const Layer& layer, kernels::DispatchArgs& args) {
   cpu::Batch batch{args.tokens * args.layer.row_bytes() * (args.layer.top_k + 1)};
   const bool far = comm.distance().far();
-  // Only a token with two experts on a peer gains by a relay, and not if its rows would go through
-  // memory whoever wrote them.
-  args.relay = comm.heritage().settings.relay.value_or(
-      far && args.layer.top_k >= 2 * comm.link().size() && !comm.device().streams(batch));
+  // Rows that are streamed go through memory whoever writes them.
+  args.relay = comm.heritage().settings.relay.value_or(far && layer.gains_by_relay() &&
+                                                       !comm.device().streams(batch));
   batch.for_far_cores = far && !args.relay;
   return batch;
 }
@@ -86,8 +85,8 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   args.x = dense_x.rows();
 
   const size_t row_bytes = args.layer.row_bytes();
-  const cpu::Batch batch = choose_path(comm, args);
-  comm.distance().before(comm.link());
+  const cpu::Batch batch = choose_path(comm, *plan.layer, args);
+
   do {
     if (report.needed_bytes > result.rows.bytes()) {
       result.rows = {};
@@ -100,7 +99,7 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   if (report.bad_route != kernels::kNoBadRoute) confess_bad_id(call, args, report.bad_route);
   if (report.outcome != kernels::Outcome::kDone)
     call.explain(plan.layer->dispatch_signature().text());
-  comm.distance().after(comm.link());
+  comm.distance().count_call(comm.link(), [&] { call.barrier(); });
   result.rows.shrink(report.rows * row_bytes);
   plan.rows = report.rows;
   plan.round = call.sequence();

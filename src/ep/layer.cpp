@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 #include <string>
@@ -38,6 +39,15 @@ void check_options(const Options& options) {
   if (options.max_tokens < 0) reject("max_tokens is {}, which is negative", options.max_tokens);
 }
 
+// What a rank stages for one peer between two exchanges: enough to dwarf the exchange, and little
+// enough, for all peers together, to be read back from the cache.
+size_t choose_chunk_bytes(const Communicator& comm) {
+  constexpr size_t kForAllPeers = size_t{256} << 10;
+  constexpr size_t kLeast = size_t{64} << 10;
+  return std::max(kLeast, kForAllPeers / std::max(1, comm.size() - 1)) *
+         comm.heritage().budget.most_threads;
+}
+
 std::vector<int32_t> contiguous_placement(int64_t experts, int size) {
   std::vector<int32_t> placement;
   for (int rank = 0; rank < size; ++rank) {
@@ -49,7 +59,10 @@ std::vector<int32_t> contiguous_placement(int64_t experts, int size) {
 }  // namespace
 
 Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
-    : comm_(comm), invariant_(options.invariant) {
+    : comm_(comm),
+      ranks_(comm->size()),
+      invariant_(options.invariant),
+      chunk_bytes_(choose_chunk_bytes(*comm)) {
   check_options(options);
   most_tokens_ = (UINT32_MAX - 1) / (options.top_k * comm->size());
   check_tokens("max_tokens", options.max_tokens);
@@ -78,12 +91,17 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
   dispatch_signature_ = Signature("dispatch" + parameters);
   combine_signature_ = Signature("combine" + parameters);
 
-  // For each token: its rows, a row of output, and a plan.
-  const size_t token_bytes = ((options.top_k + 1) * shape_.row_bytes()) +
-                             (options.top_k * (sizeof(kernels::Route) + sizeof(float)));
-  size_t bytes = 0;
-  if (__builtin_mul_overflow(options.max_tokens, token_bytes, &bytes)) bytes = SIZE_MAX;
-  if (bytes != 0) comm->arena().reserve(bytes);
+  if (options.max_tokens != 0) comm->arena().reserve(round_bytes(options.max_tokens));
+}
+
+// An evenly routed round: rows, output and plan, and the larger of relay lanes and inbox.
+size_t Layer::round_bytes(uint32_t tokens) const {
+  // Below 2^63: tokens * top_k * ranks is below 2^32, and a row at most 2^30 bytes.
+  const size_t routes = size_t{tokens} * shape_.top_k;
+  const size_t plan = routes * (sizeof(kernels::Route) + sizeof(float));
+  const size_t batch = tokens * shape_.row_bytes();
+  const size_t lanes = gains_by_relay() ? (ranks_ - 1) * (batch + plan) : 0;
+  return (routes * shape_.row_bytes()) + batch + plan + std::max(lanes, inbox_bytes(tokens));
 }
 
 void Layer::seat(const std::vector<int32_t>& placement, int rank, int size) {

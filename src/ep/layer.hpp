@@ -8,6 +8,7 @@
 
 #include "comm/collective.hpp"
 #include "comm/communicator.hpp"
+#include "tilewire/kernels/inbox.hpp"
 #include "tilewire/kernels/routes.hpp"
 
 namespace tilewire::ep {
@@ -36,6 +37,14 @@ class Layer {
   [[nodiscard]] const Signature& dispatch_signature() const { return dispatch_signature_; }
   [[nodiscard]] const Signature& combine_signature() const { return combine_signature_; }
 
+  // Whether a token has, on average, two experts or more on each peer.
+  [[nodiscard]] bool gains_by_relay() const { return ranks_ > 1 && shape_.top_k >= 2 * ranks_; }
+  // See kernels::InboxShape. Equal on all ranks.
+  [[nodiscard]] size_t chunk_bytes() const { return chunk_bytes_; }
+  [[nodiscard]] size_t inbox_bytes(uint32_t tokens) const {
+    return kernels::InboxShape(shape_, invariant_, chunk_bytes_, ranks_).bytes(tokens);
+  }
+
   // Fails unless this layer was made for `comm`.
   void check_owner(const std::shared_ptr<Communicator>& comm) const;
   // Fails if that many tokens a rank could overflow the 32-bit row numbers.
@@ -47,9 +56,12 @@ class Layer {
 
  private:
   void seat(const std::vector<int32_t>& placement, int rank, int size);
+  [[nodiscard]] size_t round_bytes(uint32_t tokens) const;
 
   std::weak_ptr<Communicator> comm_;
+  uint32_t ranks_;
   bool invariant_;
+  size_t chunk_bytes_;
   int64_t most_tokens_ = 0;
   kernels::Layer shape_{};
   std::vector<kernels::Seat> seats_;

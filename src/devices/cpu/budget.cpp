@@ -36,6 +36,7 @@ Budget Budget::of(std::span<const Allowance> ranks, size_t rank) {
     if (i == rank) {
       budget.threads = threads;
       budget.cores = share;
+      budget.throttled = share < shares[i];
     }
   }
   return budget;

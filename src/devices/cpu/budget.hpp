@@ -15,12 +15,27 @@ struct Allowance {
   uint32_t threads = 0;  // asked for; 0 leaves it to the rank's share
 };
 
+// How far into a wait a thread spins, and then offers its core to others, before it sleeps.
+struct Waiting {
+  int64_t spin_ns = 0;
+  int64_t yield_ns = 0;
+};
+
 struct Budget {
   uint32_t threads = 1;
   uint32_t most_threads = 1;  // of any rank
   double cores = 1;           // this rank's share: under 1 if ranks outnumber their cores
 
+  bool throttled = false;  // A quota, not affinity, sets that share.
+
   [[nodiscard]] bool oversubscribed() const { return cores < 1; }
+
+  [[nodiscard]] Waiting waiting() const {
+    constexpr int64_t kWakeNs = 50'000;  // about what a sleep and a wake-up cost
+    // After 200 times that, waking adds little. But yielding uses up a quota as work does.
+    return {oversubscribed() ? 0 : kWakeNs,
+            oversubscribed() && throttled ? kWakeNs : 200 * kWakeNs};
+  }
 
   static Budget of(std::span<const Allowance> ranks, size_t rank);
 };

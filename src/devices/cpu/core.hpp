@@ -4,12 +4,15 @@
 #include <hwy/cache_control.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "base/bell.hpp"
 #include "base/patience.hpp"
+#include "devices/cpu/budget.hpp"
 #include "devices/cpu/float_mode.hpp"
 #include "devices/cpu/rows.hpp"
 #include "tilewire/kernels/core.hpp"
@@ -34,7 +37,7 @@ struct Launch {
   Bell* bell = nullptr;  // rung for whatever these cores wait for
   Supervisor* supervisor = nullptr;
   int64_t timeout_ns = 0;
-  bool may_spin = false;
+  Waiting waiting;
   bool stream = false;
   uint32_t cores = 1;
   // Of all workers at all barriers. An atomic add is fine here: it never leaves the process.
@@ -90,6 +93,14 @@ class Core : public kernels::SerialOps {
     return launch_.arrivals.load(std::memory_order_acquire) == awaited_arrivals_;
   }
 
+  static void copy(void* target, const void* source, size_t bytes) {
+    // Past the size of a core's own cache, memcpy changes to stores that read each line first.
+    constexpr size_t kPieceBytes = size_t{128} << 10;
+    for (size_t done = 0; done < bytes; done += kPieceBytes) {
+      std::memcpy(static_cast<char*>(target) + done, static_cast<const char*>(source) + done,
+                  std::min(kPieceBytes, bytes - done));
+    }
+  }
   void fan_out(void* const* targets, size_t count, const void* source, size_t bytes) {
     streamed_ |= launch_.stream;
     cpu::fan_out(targets, count, source, bytes, launch_.stream);
@@ -109,9 +120,9 @@ class Core : public kernels::SerialOps {
 
   // Spins, then offers the core to others, then sleeps.
   void idle(int64_t waited_ns) {
-    if (launch_.may_spin && waited_ns < kSpinNs) {
+    if (waited_ns < launch_.waiting.spin_ns) {
       hwy::Pause();
-    } else if (waited_ns < kYieldNs) {
+    } else if (waited_ns < launch_.waiting.yield_ns) {
       sched_yield();
     } else if (!ticket_) {
       ticket_ = launch_.bell->listen();  // The caller polls once more before the sleep.
@@ -127,11 +138,6 @@ class Core : public kernels::SerialOps {
   }
 
  private:
-  // About what a sleep and a wake-up cost.
-  static constexpr int64_t kSpinNs = 50'000;
-  // Past this, waking up adds only a few percent to the wait.
-  static constexpr int64_t kYieldNs = 1'000'000;
-
   const IeeeMode mode_;
   Launch& launch_;
   uint32_t index_;

@@ -39,7 +39,7 @@ class Device {
 
   // The setting of a launch on the calling thread alone.
   [[nodiscard]] Launch solo(Supervisor& supervisor, int64_t timeout_ns) const {
-    return {&bell_, &supervisor, timeout_ns, !budget_.oversubscribed()};
+    return {&bell_, &supervisor, timeout_ns, budget_.waiting()};
   }
 
   // Makes the memory that a launch needs. After this, launch() does not throw.

@@ -9,36 +9,34 @@
 
 namespace tilewire::shm {
 
-// Whether some peer's cache is far from this rank's: on another die or socket. It is measured, and
-// again now and then, because a hypervisor hides the topology and moves cores while a job runs.
-//
-// All ranks bracket the same collective calls with before() and, if the call succeeds, after().
-// Around some of them, each rank writes a line for each peer, and then times its read of the lines
-// written for it.
+// Whether half or more of the peers' caches are far from this rank's: on another die or socket. It
+// is measured, and again now and then, because a hypervisor hides the topology and moves cores
+// while a job runs.
 class Distance {
  public:
   [[nodiscard]] bool far() const { return votes_ > kMostVotes / 2; }
 
-  void before(const Link& link) const {
-    if (!sampling()) return;
+  // Collective: all ranks count the same calls. On some of them, each rank writes a line for each
+  // peer, passes `barrier`, and times its read of the lines written for it. The barrier is one of
+  // its own, because the rows of a batch would push the lines out of the cache.
+  template <class Barrier>
+  void count_call(const Link& link, Barrier barrier) {
+    ++calls_;
+    if (link.size() == 1 || (calls_ > kMostVotes && calls_ % kCallsPerSample != 0)) return;
     for (uint32_t peer = 0; peer < link.size(); ++peer) {
-      // Relaxed, here and below: only the time matters, not the value.
+      // Relaxed, here and in time_read: only the time matters, not the value.
       __atomic_store_n(probe(link, link.rank(), peer), calls_, __ATOMIC_RELAXED);
     }
-  }
+    barrier();
 
-  void after(const Link& link) {
-    const bool sampled = sampling();
-    ++calls_;
-    if (!sampled) return;
-    int64_t slowest_ns = 0;
+    uint32_t far_peers = 0;
     for (uint32_t peer = 0; peer < link.size(); ++peer) {
       if (peer == link.rank()) continue;
       // The second read hits, and so measures the clock.
       const int64_t miss_ns = time_read(probe(link, peer, link.rank()));
-      slowest_ns = std::max(slowest_ns, miss_ns - time_read(probe(link, peer, link.rank())));
+      if (miss_ns - time_read(probe(link, peer, link.rank())) > kFarNs) ++far_peers;
     }
-    votes_ = std::clamp(votes_ + (slowest_ns > kFarNs ? 1 : -1), 0, kMostVotes);
+    votes_ = std::clamp(votes_ + (2 * far_peers >= link.size() - 1 ? 1 : -1), 0, kMostVotes);
   }
 
  private:
@@ -46,10 +44,6 @@ class Distance {
   static constexpr int64_t kFarNs = 75;
   static constexpr int kMostVotes = 5;
   static constexpr uint64_t kCallsPerSample = 16;
-
-  [[nodiscard]] bool sampling() const {
-    return calls_ < kCallsPerSample || calls_ % kCallsPerSample == 0;
-  }
 
   static uint64_t* probe(const Link& link, uint32_t writer, uint32_t reader) {
     return link.direct<uint64_t>(writer, kernels::control::probe(link.size(), reader));
