@@ -3,7 +3,8 @@
  * Errors    A call that fails returns its status, and tw_last_error() says why.
  * Handles   Handles are checked: one that is zero, released or of another kind is an error, never a
  *           crash. Releasing is local, works from any thread and in any order, and does nothing for
- *           a zero handle. In a forked child, inherited handles can only be released.
+ *           a zero handle. In a forked child, inherited handles can only be released, and
+ *           buffers are not copies: they are still the parent's memory.
  * Ranks     Every rank of a communicator makes the same *collective* calls in the same order, from
  *           one thread at a time. If the ranks disagree, or one has a bad argument, the call fails
  *           on all of them and the communicator stays usable. Other calls are local and

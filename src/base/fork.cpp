@@ -47,32 +47,36 @@ Fd::~Fd() {
   if (std::erase(process().descriptors, fd_) != 0) close(fd_);
 }
 
-Fd Fd::try_open(const std::function<int()>& create) {
-  Fd result;
+std::array<Fd, 2> Fd::adopt(const std::function<void(std::array<int, 2>&)>& create) {
+  std::array<Fd, 2> owners;
+  std::array<int, 2> fds{-1, -1};
   const std::scoped_lock lock(process_mutex());
-  // Room for a pipe's two ends, so that nothing can fail once they exist.
-  process().descriptors.reserve(process().descriptors.size() + 2);
-  result.fd_ = create();
-  if (result) process().descriptors.push_back(result.fd_);
-  return result;
+  process().descriptors.reserve(process().descriptors.size() + fds.size());
+  create(fds);
+  for (size_t i = 0; i < fds.size(); ++i) {
+    if (const int low = fds[i]; low >= 0 && low <= STDERR_FILENO) {
+      // The program has closed a standard stream, and may still print to it.
+      fds[i] = fcntl(low, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+      close(low);
+    }
+    if (fds[i] >= 0) process().descriptors.push_back(fds[i]);
+    owners[i].fd_ = fds[i];
+  }
+  return owners;
 }
 
 Fd Fd::open(std::string_view action, const std::function<int()>& create) {
-  Fd result = try_open(create);
+  Fd result = std::move(adopt([&](auto& fds) { fds[0] = create(); })[0]);
   if (!result) fail_errno(action);
   return result;
 }
 
-std::pair<Fd, Fd> Fd::pipe() {
-  Fd write_end;
-  Fd read_end = open("create a pipe", [&] {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) return -1;
-    write_end.fd_ = ends[1];
-    process().descriptors.push_back(ends[1]);
-    return ends[0];
+std::array<Fd, 2> Fd::pipe() {
+  auto ends = adopt([](auto& fds) {
+    if (pipe2(fds.data(), O_CLOEXEC | O_NONBLOCK) != 0) fds = {-1, -1};
   });
-  return {std::move(read_end), std::move(write_end)};
+  if (!ends[0] || !ends[1]) fail_errno("create a pipe");
+  return ends;
 }
 
 }  // namespace tilewire

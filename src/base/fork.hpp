@@ -1,6 +1,7 @@
 // What keeps fork() safe: a child inherits no held lock and no open descriptor of the library's.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <mutex>
@@ -30,12 +31,12 @@ class Fd {
   ~Fd();
 
   // Runs `create`, which must not block, so that no fork can come between it and the bookkeeping.
-  // A negative result gives an empty Fd, with errno intact.
-  static Fd try_open(const std::function<int()>& create);
-  // The same, but fails with "cannot <action>".
+  // It stores up to two new descriptors. The Fd for any other is empty, and errno is left intact.
+  static std::array<Fd, 2> adopt(const std::function<void(std::array<int, 2>&)>& create);
+  // The same for one, but fails with "cannot <action>".
   static Fd open(std::string_view action, const std::function<int()>& create);
   // The read end and the write end.
-  static std::pair<Fd, Fd> pipe();
+  static std::array<Fd, 2> pipe();
 
   [[nodiscard]] int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }

@@ -50,7 +50,8 @@ struct Envelope {
 }  // namespace
 
 void send_datagram(const std::string& name, std::string_view text) {
-  const Fd fd = Fd::try_open([] { return socket(AF_UNIX, SOCK_DGRAM | kFlags, 0); });
+  const auto [fd, unused] =
+      Fd::adopt([](auto& fds) { fds[0] = socket(AF_UNIX, SOCK_DGRAM | kFlags, 0); });
   if (fd && with_address(connect, fd.get(), name) == 0) {
     send(fd.get(), text.data(), text.size(), MSG_NOSIGNAL);
   }
@@ -71,7 +72,8 @@ bool Socket::listen(const Digest& job) const {
 
 Socket Socket::accept() const {
   Socket result;
-  result.fd_ = Fd::try_open([this] { return accept4(fd(), nullptr, nullptr, kFlags); });
+  result.fd_ = std::move(
+      Fd::adopt([this](auto& fds) { fds[0] = accept4(fd(), nullptr, nullptr, kFlags); })[0]);
   if (!result && errno != EAGAIN && errno != ECONNABORTED) fail_errno("accept another rank");
   return result && result.peer_is_this_user() ? std::move(result) : Socket();
 }
@@ -111,16 +113,20 @@ Socket::Result Socket::send(std::span<const std::byte> message,
 Socket::Result Socket::receive(std::span<std::byte> message, std::vector<Fd>& descriptors) const {
   std::ranges::fill(message, std::byte{});
   Envelope envelope(message.data(), message.size());
-  ssize_t length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
-  // A peer that closes with unread input causes one such error, ahead of its last messages.
-  if (length < 0 && errno == ECONNRESET) length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  ssize_t length = 0;
+  auto received = Fd::adopt([&](std::array<int, kMaxDescriptors>& fds) {
+    length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+    // A peer that closes with unread input causes one such error, ahead of its last messages.
+    if (length < 0 && errno == ECONNRESET)
+      length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+    const cmsghdr* rights = length < 0 ? nullptr : CMSG_FIRSTHDR(&envelope.header);
+    if (rights != nullptr)
+      std::memcpy(fds.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+  });
   if (length < 0 && errno == EAGAIN) return Result::kAgain;
   if (length <= 0) return Result::kClosed;
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
-    const size_t count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
-    for (const int fd : std::span(reinterpret_cast<const int*>(CMSG_DATA(rights)), count)) {
-      descriptors.push_back(Fd::try_open([fd] { return fd; }));
-    }
+  for (Fd& descriptor : received) {
+    if (descriptor) descriptors.push_back(std::move(descriptor));
   }
   return Result::kDone;
 }

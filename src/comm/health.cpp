@@ -1,9 +1,10 @@
 #include "comm/health.hpp"
 
-#include <poll.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 #include "base/thread.hpp"
@@ -34,6 +35,12 @@ Health::Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines
       log_(settings_.log, static_cast<int>(link.rank())) {
   if (link.size() == 1) return;
   departed_.reserve(link.size());
+  events_ = Fd::open("watch the peers", [] { return epoll_create1(EPOLL_CLOEXEC); });
+  for (uint32_t rank = 0; rank < link.size(); ++rank) {
+    epoll_event event{.events = EPOLLIN | EPOLLONESHOT, .data = {.u32 = rank}};
+    if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, lifelines_[rank].get(), &event) != 0)
+      fail_errno("watch the peers");
+  }
   watcher_ = start_thread("tilewire-watch", [this] { watch(); });
 }
 
@@ -44,16 +51,11 @@ Health::~Health() {
 
 // Ends on the byte in this rank's own lifeline: after that, no news of peers changes anything.
 void Health::watch() {
-  std::vector<pollfd> watched;
-  watched.reserve(lifelines_.size());
-  for (const Fd& lifeline : lifelines_) watched.push_back({lifeline.get(), POLLIN, 0});
-  while (watched[link_.rank()].revents == 0) {
-    if (poll(watched.data(), watched.size(), -1) <= 0) continue;
-    for (size_t peer = 0; peer < watched.size(); ++peer) {
-      if (watched[peer].revents == 0 || peer == link_.rank()) continue;
-      watched[peer].fd = -1;
-      note_departure(static_cast<int>(peer));
-    }
+  for (;;) {
+    epoll_event event{};
+    if (epoll_wait(events_.get(), &event, 1, -1) < 0 && errno == EINTR) continue;
+    if (event.events == 0 || event.data.u32 == link_.rank()) return;
+    note_departure(static_cast<int>(event.data.u32));
   }
 }
 

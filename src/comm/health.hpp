@@ -68,6 +68,7 @@ class Health {
   shm::Link link_;
   Fd own_lifeline_;
   std::vector<Fd> lifelines_;
+  Fd events_;
   Settings settings_;
   Log log_;
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -73,7 +72,9 @@ class Joiner {
     Letter letter;
     std::memcpy(letter.body.data(), &profile, sizeof(profile));
     letter.descriptors.push_back(shm::create_segment(profile.arena_bytes));
-    std::tie(letter.descriptors.emplace_back(), own_lifeline_) = Fd::pipe();
+    auto [read_end, write_end] = Fd::pipe();
+    letter.descriptors.push_back(std::move(read_end));
+    own_lifeline_ = std::move(write_end);
     return letter;
   }
 
@@ -101,6 +102,9 @@ class Joiner {
            kernels::round_up(head_bytes, shm::kChunkBytes) >> 20, bytes >> 20);
     }
     std::vector<shm::Mapping> mappings = shm::map_segments(segments, bytes);
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_) mappings[peer].withhold_from_children();
+    }
     const shm::Link link(mappings[0].data(), bytes, rank_, size_);
     auto arena = std::make_shared<shm::Arena>(
         std::move(letters[rank_].descriptors[0]), std::move(mappings[rank_]), head_bytes,

@@ -41,6 +41,8 @@ Mapping::~Mapping() {
   if (bytes_ != 0) munmap(data_, bytes_);
 }
 
+void Mapping::withhold_from_children() const { madvise(data_, bytes_, MADV_DONTFORK); }
+
 Mapping Mapping::take_front(size_t bytes) {
   bytes_ -= bytes;
   return {std::exchange(data_, data_ + bytes), bytes};

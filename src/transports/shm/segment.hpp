@@ -31,6 +31,9 @@ class Mapping {
   [[nodiscard]] char* data() const { return data_; }
   [[nodiscard]] size_t bytes() const { return bytes_; }
 
+  // A forked child then does not keep this memory alive.
+  void withhold_from_children() const;
+
   // Splits off the first `bytes`.
   Mapping take_front(size_t bytes);
 
