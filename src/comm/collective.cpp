@@ -69,6 +69,7 @@ Collective::Collective(Communicator& comm) : comm_(comm) {
         "another thread is in a collective call on this communicator; make them one at a time, "
         "or give each thread a communicator of its own");
   }
+  comm.sweep();
 }
 
 Collective::~Collective() {

@@ -19,6 +19,8 @@ Communicator::Communicator(Parts parts)
 
 Communicator::~Communicator() {
   health_.leave();
+  // Release: pairs with the acquire in sweep. Every put holds this object, so all have landed.
+  cpu::Core::release(link_.direct<uint64_t>(link_.rank(), kernels::control::kGone), 1);
   sweep();
   for (const Retired& retired : retired_) retired.block.abandon();
   arena_->stop_caching();
@@ -32,6 +34,7 @@ void Communicator::check() {
 void Communicator::abort() { health_.fail({TW_ABORTED, fmt::format("rank {} aborted", rank())}); }
 
 shm::Block Communicator::allocate(size_t bytes) {
+  sweep();
   shm::Block block = arena_->allocate(bytes);
   // Checked afterwards: a call that fails breaks the communicator before it frees its blocks.
   if (health_.broken()) check();
@@ -47,18 +50,25 @@ void Communicator::retire(shm::Block block, std::function<bool(int)> done_with) 
   {
     const std::scoped_lock lock(retired_mutex_);
     retired_.push_back({std::move(block), std::move(done_with)});
+    any_retired_.store(true, std::memory_order_relaxed);  // See sweep.
   }
   sweep();
 }
 
 void Communicator::sweep() {
+  // Relaxed, here and below: a hint, and the mutex guards the list.
+  if (!any_retired_.load(std::memory_order_relaxed)) return;
   const std::scoped_lock lock(retired_mutex_);
   std::erase_if(retired_, [this](const Retired& retired) {
     for (int peer = 0; peer < size(); ++peer) {
-      if (!retired.done_with(peer) && !health_.has_closed(peer)) return false;
+      // Acquire: pairs with the release in the destructor.
+      const bool gone =
+          cpu::Core::acquire(link_.direct<uint64_t>(peer, kernels::control::kGone)) != 0;
+      if (!gone && !retired.done_with(peer)) return false;
     }
     return true;
   });
+  any_retired_.store(!retired_.empty(), std::memory_order_relaxed);
 }
 
 }  // namespace tilewire

@@ -84,6 +84,7 @@ class Communicator {
 
   std::mutex retired_mutex_;
   std::vector<Retired> retired_;
+  std::atomic<bool> any_retired_{false};
 };
 
 }  // namespace tilewire

@@ -79,8 +79,6 @@ uint64_t Health::state_of(int rank) const {
   return __atomic_load_n(link_.direct<uint64_t>(rank, kernels::control::kState), __ATOMIC_ACQUIRE);
 }
 
-bool Health::has_closed(int peer) const { return state_of(peer) == kClosed; }
-
 bool Health::alone() const {
   const std::scoped_lock lock(mutex_);
   return departed_.size() + 1 == link_.size();

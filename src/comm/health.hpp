@@ -55,8 +55,7 @@ class Health {
   // Tells the peers that this rank has left, and ends its waits.
   void leave();
 
-  // Whether `peer` has closed the communicator, and whether every peer is gone.
-  [[nodiscard]] bool has_closed(int peer) const;
+  // Whether every peer has departed.
   [[nodiscard]] bool alone() const;
 
  private:

@@ -23,7 +23,7 @@ Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size
     board_ = {comm->link().size(), static_cast<uint32_t>(signals) + 1};
     const uint64_t start = comm->heritage().settings.counter_start;
     sent_.assign(size_t{board_.ranks} * board_.signals, start);
-    comm->sweep();
+
     block_ = comm->arena().allocate(bytes > SIZE_MAX / 2 ? bytes : board_.bytes() + bytes);
     std::memset(data(), 0, bytes);
     for (size_t word = 0; word < board_.bytes(); word += kernels::kLineBytes) {

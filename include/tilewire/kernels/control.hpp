@@ -10,6 +10,8 @@ inline constexpr size_t kSpacing = 2 * kLineBytes;
 
 // Zero until the owner gives up or leaves. After that, nothing read from its arena can be trusted.
 inline constexpr size_t kState = 0;
+// Nonzero once the owner has left and none of its threads can touch a peer's memory any more.
+inline constexpr size_t kGone = kState + sizeof(uint64_t);
 // The number of the owner's latest exchange.
 inline constexpr size_t kSequence = kSpacing;
 // The number of the last exchange of the owner's last completed call.
