@@ -1,11 +1,12 @@
 // Errors, and facts about the library and the machine.
-#include <string>
+
 #include <vector>
 
 #include "api/boundary.hpp"
 #include "base/dtype.hpp"
 #include "base/machine.hpp"
 #include "base/settings.hpp"
+#include "base/text.hpp"
 #include "bootstrap/invitation.hpp"
 #include "devices/cpu/rows.hpp"
 
@@ -13,7 +14,8 @@ using namespace tilewire;
 
 namespace {
 
-thread_local std::string last_message;
+// Needs no destructor, so that calls may still fail while the thread or the process exits.
+thread_local FixedText<4096> last_message;
 thread_local int last_lost_rank = -1;
 
 }  // namespace
@@ -25,7 +27,7 @@ tw_status api::report(const char* call) noexcept {
     last_lost_rank = failure.status() == TW_PEER_LOST ? failure.origin() : -1;
     return failure.status();
   } catch (const std::exception&) {
-    last_message.assign("out of memory");  // Short enough to need no allocation.
+    last_message = "out of memory";
     last_lost_rank = -1;
     return TW_OUT_OF_MEMORY;
   }

@@ -10,23 +10,25 @@
 
 namespace tilewire {
 
-// Text that travels between ranks. What does not fit is cut off, between UTF-8 characters.
-template <size_t Capacity>
+// Text with no pointer in it. What does not fit is cut off, between UTF-8 characters.
+template <size_t Bytes>
 class FixedText {
  public:
-  FixedText() = default;
-  explicit FixedText(std::string_view text) {
-    size_t length = std::min(text.size(), Capacity);
+  FixedText& operator=(std::string_view text) {
+    size_t length = std::min(text.size(), Bytes - 1);
     while (length != 0 && length < text.size() && (text[length] & 0xC0) == 0x80) --length;
-    text.copy(chars_.data(), length);
+    chars_[text.copy(chars_.data(), length)] = '\0';
+    return *this;
   }
 
+  [[nodiscard]] const char* c_str() const { return chars_.data(); }
+  // Stays in bounds even for bytes that another process wrote.
   [[nodiscard]] std::string_view view() const {
     return {chars_.begin(), std::ranges::find(chars_, '\0')};
   }
 
  private:
-  std::array<char, Capacity> chars_{};
+  std::array<char, Bytes> chars_{};
 };
 
 // The number that is the whole of `text`.

@@ -95,7 +95,7 @@ Meeting::Message Meeting::message_of(const Failure& failure) const {
   Message message = message_of(invitation_.rank, {});
   message.status = failure.status();
   message.origin = failure.origin();
-  message.failure = decltype(message.failure)(failure.what());
+  message.failure = failure.what();
   return message;
 }
 

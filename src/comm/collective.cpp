@@ -128,8 +128,9 @@ void Collective::explain(std::string_view call) { confess(TW_OK, call); }
 void Collective::confess(tw_status status, std::string_view reason) {
   static const Signature kSignature("explanation");
   std::vector<Statement> statements(comm_.size());
-  exchange(kSignature.hash(), Statement{status, decltype(Statement::text)(reason)},
-           statements.data());
+  Statement own{status, {}};
+  own.text = reason;
+  exchange(kSignature.hash(), own, statements.data());
   throw verdict(statements, comm_.rank());
 }
 

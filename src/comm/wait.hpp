@@ -28,6 +28,8 @@ class Wait final : public cpu::Supervisor {
     comm_.health().fail(interruption());
   }
 
+  void abandon() override { comm_.abort(); }
+
   // An interrupt fails the call even if the wait then ended well: the caller has an error pending.
   [[nodiscard]] bool interrupted() const { return interrupted_; }
 

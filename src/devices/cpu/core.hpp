@@ -27,6 +27,8 @@ class Supervisor {
   virtual bool stopped(bool leader) = 0;
   // Called on the leader after each sleep.
   virtual void woke() = 0;
+  // Makes stopped() hold, because the leader is unwinding.
+  virtual void abandon() = 0;
 
  protected:
   ~Supervisor() = default;

@@ -42,7 +42,7 @@ class Device {
     return {&bell_, &supervisor, timeout_ns, budget_.waiting()};
   }
 
-  // Makes the memory that a launch needs. After this, launch() does not throw.
+  // Makes the memory that a launch needs.
   template <class Layout>
   void prepare(const Layout& layout, Batch batch) {
     const size_t bytes = threads_for(batch.bytes) * (layout.shared_bytes + layout.scratch_bytes);
@@ -66,11 +66,17 @@ class Device {
     auto job = [&](uint32_t index) {
       Core core(launch, index, scratch + (index * layout.scratch_bytes));
       Kernel kernel(core, link, args, shared);
-      const kernels::Ending ending =
-          kernels::run(core, kernel, index == 0 ? timeout_ns : INT64_MAX);
-      if (ending == kernels::Ending::kDone) return;
-      finished.store(false, std::memory_order_relaxed);  // Team::run orders it, and the load below.
-      if (index == 0) halt(ending);
+      try {
+        const kernels::Ending ending =
+            kernels::run(core, kernel, index == 0 ? timeout_ns : INT64_MAX);
+        if (ending == kernels::Ending::kDone) return;
+        // Relaxed: Team::run orders it, and the load below.
+        finished.store(false, std::memory_order_relaxed);
+        if (index == 0) halt(ending);
+      } catch (...) {  // From the caller's interrupt callback, or a cancellation of its thread.
+        supervisor.abandon();
+        throw;
+      }
     };
     if (launch.cores == 1) {
       job(0);

@@ -26,7 +26,12 @@ class Team {
   template <class Job>
   void run(uint32_t size, Job& job) {
     begin(size, [](void* context, uint32_t index) { (*static_cast<Job*>(context))(index); }, &job);
-    job(0);
+    try {
+      job(0);
+    } catch (...) {
+      end(size);  // The workers are using the caller's stack.
+      throw;
+    }
     end(size);
   }
 
