@@ -63,12 +63,15 @@ struct Meeting::Message {
   }
 };
 
-Meeting::Meeting(const Invitation& invitation, const Patience& patience)
-    : invitation_(invitation), patience_(patience) {
-  if (invitation.size == 1) return;
-  // Made first, so that a rank that then runs out of descriptors can still say so.
-  socket_ = Socket::create();
-  if (invitation.rank == 0 && !socket_.listen(invitation.job)) {
+Meeting::Meeting(const Invitation& invitation, const Patience& patience, Seat seat,
+                 std::vector<int> names)
+    : invitation_(invitation),
+      patience_(patience),
+      names_(std::move(names)),
+      socket_(std::move(seat.socket)) {
+  if (invitation.rank != 0 || invitation.size == 1) return;
+  spare_ = std::move(seat.spare);
+  if (!socket_.listen(invitation.job)) {
     reject(
         "another rank 0 is waiting under this job's name; ranks must differ, and so must the "
         "names of jobs that run at once");
@@ -125,7 +128,7 @@ std::vector<Letter> Meeting::lead(Letter own, const std::optional<Failure>& refu
   members_.resize(invitation_.size);
   heard_.assign(invitation_.size, false);
   heard_[0] = true;
-  if (refusal) note(blame(0, *refusal));
+  if (refusal) note(blame(name(0), *refusal));
   std::optional<Failure> interrupt;
   try {
     collect(letters);
@@ -138,17 +141,31 @@ std::vector<Letter> Meeting::lead(Letter own, const std::optional<Failure>& refu
     }
   } catch (const Failure& failure) {
     if (failure.status() == TW_INTERRUPTED) interrupt = failure;
-    note(for_others(0, failure));
+    note(for_others(name(0), failure));
   }
   if (!failure_) return letters;
   socket_ = {};
+  dismiss(members_);
+  dismiss(strangers_);
+  throw Failure(interrupt ? *interrupt : *failure_);
+}
+
+// Tells them the failure, and hangs up.
+void Meeting::dismiss(std::vector<Socket>& sockets) const {
   const Message verdict = message_of(*failure_);
-  for (const auto* group : {&members_, &strangers_}) {
-    for (const Socket& socket : *group) {
-      if (socket) static_cast<void>(socket.send(verdict.bytes(), {}));
-    }
+  for (Socket& socket : sockets) {
+    if (socket) static_cast<void>(std::exchange(socket, {}).send(verdict.bytes(), {}));
   }
-  throw interrupt.value_or(*failure_);
+}
+
+void Meeting::accept() {
+  try {
+    strangers_.push_back(socket_.accept());
+  } catch (const Failure& failure) {  // Most likely out of descriptors: free some for the rest.
+    note(blame(name(0), failure));
+    spare_ = {};
+    dismiss(members_);
+  }
 }
 
 void Meeting::collect(std::vector<Letter>& letters) {
@@ -160,7 +177,7 @@ void Meeting::collect(std::vector<Letter>& letters) {
       }
     }
     if (!wait(watched)) return note(timeout());
-    if (socket_ && watched[0].revents != 0) strangers_.push_back(socket_.accept());
+    if (socket_ && watched[0].revents != 0) accept();
     for (int rank = 1; rank < invitation_.size; ++rank) hear(rank, letters);
     for (Socket& stranger : strangers_) admit(stranger, letters);
     std::erase_if(strangers_, [](const Socket& socket) { return !socket; });
@@ -199,7 +216,7 @@ void Meeting::hear(int rank, std::vector<Letter>& letters) {
   } else if (result == Socket::Result::kClosed) {
     members_[rank] = {};
     heard_[rank] = true;
-    note(lost(rank));
+    note(lost(name(rank)));
   }
 }
 
@@ -209,10 +226,10 @@ void Meeting::file(const Message& message, std::vector<Fd> descriptors,
   if (message.status == TW_TIMEOUT) {
     deadline_ns_ = 0;  // Its deadline is everyone's.
     note(timeout());
-  } else if (const auto fault = message.fault(descriptors.size(), 0)) {
+  } else if (const auto fault = message.fault(descriptors.size(), name(0))) {
     note(*fault);
   }
-  letters[message.rank] = {message.body, std::move(descriptors)};
+  if (!failure_) letters[message.rank] = {message.body, std::move(descriptors)};
 }
 
 void Meeting::note(const Failure& failure) {
@@ -225,8 +242,9 @@ void Meeting::note(const Failure& failure) {
 Failure Meeting::timeout() const {
   std::vector<int> missing;
   for (int rank = 0; rank < invitation_.size; ++rank) {
-    if (!heard_[rank]) missing.push_back(rank);
+    if (!heard_[rank]) missing.push_back(name(rank));
   }
+  std::ranges::sort(missing);
   return {TW_TIMEOUT, fmt::format("timed out ({:g} s) waiting for {} to join", patience_.seconds(),
                                   missing.empty() ? "the ranks" : name_ranks(missing))};
 }
@@ -236,7 +254,7 @@ Failure Meeting::timeout() const {
 std::vector<Letter> Meeting::follow(const Letter& own, const std::optional<Failure>& refusal) {
   if (!met_) connect();
   if (refusal) {
-    send(socket_, message_of(blame(invitation_.rank, *refusal)), {});
+    send(socket_, message_of(blame(name(invitation_.rank), *refusal)), {});
   } else {
     send(socket_, message_of(invitation_.rank, own), own.descriptors);
   }
@@ -245,7 +263,8 @@ std::vector<Letter> Meeting::follow(const Letter& own, const std::optional<Failu
     while (std::cmp_less(letters.size(), invitation_.size)) letters.push_back(receive_letter());
   } catch (const Failure& failure) {
     const bool interrupted = failure.status() == TW_INTERRUPTED;
-    const Message news = message_of(interrupted ? for_others(invitation_.rank, failure) : failure);
+    const Message news =
+        message_of(interrupted ? for_others(name(invitation_.rank), failure) : failure);
     static_cast<void>(socket_.send(news.bytes(), {}));
     throw;
   }
@@ -257,21 +276,22 @@ void Meeting::connect() {
   const int64_t start = now_ns();
   while (!socket_.connect(invitation_.job)) {
     if (!wait({}, std::clamp((now_ns() - start) / 16, kRetryNs, kLongestSleepNs))) {
-      fail(TW_TIMEOUT, "timed out ({:g} s) waiting for rank 0 to join", patience_.seconds());
+      fail(TW_TIMEOUT, "timed out ({:g} s) waiting for rank {} to join", patience_.seconds(),
+           name(0));
     }
   }
 }
 
 Letter Meeting::receive_letter() {
-  const Failure late(TW_TIMEOUT, fmt::format("timed out ({:g} s) waiting for rank 0 to answer",
-                                             patience_.seconds()));
+  const Failure late(TW_TIMEOUT, fmt::format("timed out ({:g} s) waiting for rank {} to answer",
+                                             patience_.seconds(), name(0)));
   for (bool overdue = false;;) {
     Message message;
     std::vector<Fd> descriptors;
     const Socket::Result result = socket_.receive(message.bytes(), descriptors);
-    if (result == Socket::Result::kClosed) throw lost(0);
+    if (result == Socket::Result::kClosed) throw lost(name(0));
     if (result == Socket::Result::kDone) {
-      if (const auto fault = message.fault(descriptors.size(), invitation_.rank))
+      if (const auto fault = message.fault(descriptors.size(), name(invitation_.rank)))
         throw Failure(*fault);
       if (!overdue) return {message.body, std::move(descriptors)};
     }

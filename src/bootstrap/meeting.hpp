@@ -24,7 +24,15 @@ struct Letter {
 
 class Meeting {
  public:
-  Meeting(const Invitation& invitation, const Patience& patience);
+  // The descriptors that a rank needs to tell the others that it has run out of descriptors.
+  struct Seat {
+    Socket socket = Socket::create();
+    Socket spare = Socket::create();  // Rank 0 closes it to accept one rank at a time.
+  };
+
+  // Messages call rank r `names[r]`, if there are any.
+  Meeting(const Invitation& invitation, const Patience& patience, Seat seat,
+          std::vector<int> names = {});
 
   // Collective: every rank's letter, by rank. If any rank brings a `refusal`, all fail with it.
   // The first call waits for the ranks to arrive.
@@ -35,6 +43,8 @@ class Meeting {
 
   std::vector<Letter> lead(Letter own, const std::optional<Failure>& refusal);
   void collect(std::vector<Letter>& letters);
+  void accept();
+  void dismiss(std::vector<Socket>& sockets) const;
   void admit(Socket& stranger, std::vector<Letter>& letters);
   void hear(int rank, std::vector<Letter>& letters);
   void file(const Message& message, std::vector<Fd> descriptors, std::vector<Letter>& letters);
@@ -45,6 +55,7 @@ class Meeting {
   void connect();
   Letter receive_letter();
 
+  [[nodiscard]] int name(int rank) const { return names_.empty() ? rank : names_[rank]; }
   [[nodiscard]] Message message_of(int rank, const Letter& letter) const;
   [[nodiscard]] Message message_of(const Failure& failure) const;
   void send(const Socket& socket, const Message& message, std::span<const Fd> descriptors);
@@ -53,11 +64,13 @@ class Meeting {
 
   Invitation invitation_;
   Patience patience_;
+  std::vector<int> names_;
   int64_t deadline_ns_ = 0;
   bool met_ = false;
   Socket socket_;  // to rank 0; on rank 0, the listener until all have arrived
 
   // On rank 0:
+  Socket spare_;
   std::vector<Socket> members_;    // by rank
   std::vector<Socket> strangers_;  // connected, but with no place
   std::vector<bool> heard_;        // by rank, in this all-gather

@@ -109,7 +109,8 @@ Failure Collective::give_up(Wait& wait, kernels::Ending ending) {
 
 bool Collective::exchange(const kernels::Notice& notice, void* bodies) {
   kernels::Outcome outcome{};
-  launch<kernels::Gather<shm::Link>>({notice, bodies, &outcome}, {});
+  const kernels::GatherArgs args{notice, bodies, &outcome};
+  run<kernels::Gather<shm::Link>>(args, {args, comm_.link().size()}, {});
   return outcome == kernels::Outcome::kDone;
 }
 
@@ -134,25 +135,26 @@ void Collective::confess(tw_status status, std::string_view reason) {
   throw verdict(statements, comm_.rank());
 }
 
-void Collective::wait_elsewhere(std::span<const int> members,
-                                const std::function<void(const Patience&)>& work) {
+void Collective::wait_elsewhere(const std::function<void(const Patience&)>& work) {
   Wait wait(comm_, unfinished());
   const auto should_stop = [](void* context) -> int {
     static_cast<Wait*>(context)->woke();
     return static_cast<Wait*>(context)->stopped(true) ? 1 : 0;
   };
+  std::optional<Failure> failure;
   try {
     work({comm_.heritage().patience.timeout_ns, should_stop, &wait});
-  } catch (const Failure& failure) {
-    const tw_status status = failure.status();
-    if (wait.interrupted() || wait.stopped(true)) throw wait.give_up();
-    if (status == TW_PEER_LOST) {
-      const int rank = members[failure.origin()];
-      throw comm_.health().fail_for_peer({status, fmt::format("rank {} is lost", rank), rank});
-    }
-    if (status == TW_TIMEOUT || status == TW_ABORTED) throw comm_.health().fail(failure);
+  } catch (const Failure& error) {
+    failure = error;
+  } catch (...) {
+    wait.abandon();
     throw;
   }
+  if (wait.interrupted() || (failure && wait.stopped(true))) throw wait.give_up();
+  if (failure && failure->status() == TW_TIMEOUT) throw comm_.health().fail(*failure);
+  static const Signature kSignature("success");
+  if (exchange({failure ? kernels::kRefusal : kSignature.hash(), nullptr, 0}, nullptr)) return;
+  confess(failure ? failure->status() : TW_OK, failure ? failure->what() : "");
 }
 
 }  // namespace tilewire

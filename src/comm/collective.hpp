@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -67,13 +66,7 @@ class Collective {
   void launch(const typename Kernel::Args& args, cpu::Batch batch) {
     const typename Kernel::Layout layout(args, comm_.link().size());
     prepare([&] { comm_.device().prepare(layout, batch); });
-    Wait wait(comm_, unfinished());
-    std::optional<Failure> failure;
-    const bool finished = comm_.device().launch<Kernel>(
-        comm_.link(), args, layout, batch, wait, comm_.heritage().patience.timeout_ns,
-        [&](kernels::Ending ending) { failure = give_up(wait, ending); });
-    if (failure) throw Failure(*failure);
-    if (!finished || wait.interrupted()) throw wait.give_up();
+    run<Kernel>(args, layout, batch);
   }
 
   void barrier();
@@ -86,11 +79,23 @@ class Collective {
     return all;
   }
 
-  // Runs `work`, which waits for `members` by other means, under this communicator's supervision.
-  void wait_elsewhere(std::span<const int> members,
-                      const std::function<void(const Patience&)>& work);
+  // Runs `work`, which waits for peers by other means, under this communicator's supervision. If it
+  // fails on any rank, the call fails on all.
+  void wait_elsewhere(const std::function<void(const Patience&)>& work);
 
  private:
+  template <class Kernel>
+  void run(const typename Kernel::Args& args, const typename Kernel::Layout& layout,
+           cpu::Batch batch) {
+    Wait wait(comm_, unfinished());
+    std::optional<Failure> failure;
+    const bool finished = comm_.device().launch<Kernel>(
+        comm_.link(), args, layout, batch, wait, comm_.heritage().patience.timeout_ns,
+        [&](kernels::Ending ending) { failure = give_up(wait, ending); });
+    if (failure) throw Failure(*failure);
+    if (!finished || wait.interrupted()) throw wait.give_up();
+  }
+
   template <class T>
   bool exchange(uint64_t signature, const T& own, T* all) {
     static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= kernels::control::kBodyBytes);

@@ -133,7 +133,7 @@ std::shared_ptr<Communicator> join(const std::function<Invitation(const Settings
   }
   const Invitation invitation = invite(settings);
   try {
-    Meeting meeting(invitation, patience);
+    Meeting meeting(invitation, patience, {});
     return Joiner(invitation, {settings, patience, {}}, false).meet(meeting, settings.fault);
   } catch (const Failure& failure) {
     if (failure.status() == TW_PEER_LOST || failure.status() == TW_ABORTED) {
@@ -151,22 +151,22 @@ std::shared_ptr<Communicator> split(Collective& call, int color, int key) {
   };
   static const Signature kSignature("split");
   Communicator& parent = call.comm();
+  Meeting::Seat seat = call.prepare([] { return Meeting::Seat(); });
   const Wish own = call.prepare([&] { return Wish{color, key, random_digest()}; });
   const std::vector<Wish> wishes = call.all_gather(kSignature, own);
-  if (color < 0) return nullptr;
-
-  std::vector<int> members;
-  for (int rank = 0; rank < parent.size(); ++rank) {
-    if (wishes[rank].color == color) members.push_back(rank);
-  }
-  std::ranges::stable_sort(members, {}, [&](int rank) { return wishes[rank].key; });
-  const Invitation invitation{
-      static_cast<int>(std::ranges::find(members, parent.rank()) - members.begin()),
-      static_cast<int>(members.size()), wishes[members[0]].job};
 
   std::shared_ptr<Communicator> part;
-  call.wait_elsewhere(members, [&](const Patience& patience) {
-    Meeting meeting(invitation, patience);
+  call.wait_elsewhere([&](const Patience& patience) {
+    if (color < 0) return;
+    std::vector<int> members;
+    for (int rank = 0; rank < parent.size(); ++rank) {
+      if (wishes[rank].color == color) members.push_back(rank);
+    }
+    std::ranges::stable_sort(members, {}, [&](int rank) { return wishes[rank].key; });
+    const Invitation invitation{
+        static_cast<int>(std::ranges::find(members, parent.rank()) - members.begin()),
+        static_cast<int>(members.size()), wishes[members[0]].job};
+    Meeting meeting(invitation, patience, std::move(seat), members);
     part = Joiner(invitation, parent.heritage(), true).meet(meeting, std::nullopt);
   });
   return part;

@@ -11,7 +11,7 @@ namespace {
 
 class MeetingTest : public testing::Test {
  protected:
-  MeetingTest() : host_({0, 2, job_}, kPatience) {}
+  MeetingTest() : host_({0, 2, job_}, kPatience, {}) {}
 
   void call_with(std::span<const uint32_t> words) {
     const Socket& socket = callers_.emplace_back(Socket::create());
@@ -23,7 +23,7 @@ class MeetingTest : public testing::Test {
     auto guest = std::async(std::launch::async, [this] {
       Letter letter;
       letter.body[0] = std::byte{7};
-      Meeting({1, 2, job_}, kPatience).all_gather(std::move(letter), {});
+      Meeting({1, 2, job_}, kPatience, {}).all_gather(std::move(letter), {});
     });
     return host_.all_gather({}, {});
   }
