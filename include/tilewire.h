@@ -242,8 +242,8 @@ TW_API tw_status tw_dispatch(tw_comm comm, tw_ep ep, const tw_matrix* x,
 
 /* Collective: out[t] = sum over k of weights[t, k] * y[row of (t, k)], accumulated in FP32.
  * `y` [N, H] is fastest in this communicator's shared memory: tw_alloc, or the dispatched rows.
- * `weights` NULL means those given to dispatch, or ones if it had none. `out` [T, H] must not
- * overlap `y`. A plan may be combined any number of times. */
+ * `weights` NULL means those given to dispatch, or ones if it had none. The addresses that `out`
+ * [T, H] spans must not overlap those of `y`. A plan may be combined any number of times. */
 TW_API tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
                             const tw_matrix* weights, const tw_matrix* out);
 

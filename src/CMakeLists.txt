@@ -25,9 +25,9 @@ add_library(tilewire_internal OBJECT
 target_include_directories(tilewire_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilewire_internal
   PUBLIC fmt::fmt-header-only PkgConfig::libhwy PkgConfig::libsodium Threads::Threads)
-# Leaves AVX-512, AVX2, NEON and the baseline: no other target has code of its own.
+# These would only repeat the baseline's code or NEON's.
 set_source_files_properties(devices/cpu/rows.cpp PROPERTIES COMPILE_DEFINITIONS
-  "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_BASELINE_TARGETS))")
+  "HWY_WANT_AVX3_DL;HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 add_library(tilewire SHARED api/comm.cpp api/ep.cpp api/facts.cpp api/window.cpp)
 add_library(tilewire::tilewire ALIAS tilewire)

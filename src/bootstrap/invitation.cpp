@@ -53,6 +53,11 @@ constexpr auto kLaunchers = std::to_array<Launcher>({
 const Launcher* find_launcher() {
   const auto is_set = [](const char* name) { return !environment(name).empty(); };
   const auto* found = std::ranges::find_if(kLaunchers, [&](const Launcher& launcher) {
+    // Container platforms set RANK=0 and WORLD_SIZE=1 for whatever runs, mpirun and srun included.
+    if (launcher.size == std::string_view("WORLD_SIZE") && environment(launcher.size) == "1" &&
+        !is_set("TORCHELASTIC_RUN_ID")) {
+      return false;
+    }
     return is_set(launcher.rank) && is_set(launcher.size) &&
            (launcher.required == nullptr || is_set(launcher.required));
   });

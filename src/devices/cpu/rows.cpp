@@ -23,7 +23,7 @@ namespace {
 using kernels::SerialOps;
 
 // Other targets lack a fused multiply-add or exact float16 conversions, and would give other bits.
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_NEON
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || (HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128)
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -188,7 +188,7 @@ void stream_rows(void* const* targets, size_t count, const void* source, size_t 
 }
 
 const char* name() {
-  if constexpr (HWY_TARGET == HWY_NEON) return "neon";
+  if constexpr (HWY_ARCH_ARM_A64 != 0) return "neon";
   return kLanes == 16 ? "avx512" : "avx2";
 }
 
