@@ -237,5 +237,25 @@ TEST(Close, FromAnotherThreadAtARandomMomentIsClean) {
   }
 }
 
+TEST(InterruptCallback, ThatThrowsBreaksTheCommunicatorAndStopsTheWorkers) {
+  run_ranks(2, {.join = false, .environment = {{"TILEWIRE_THREADS", "2"}}}, [](Rank& self) {
+    auto options = sized<tw_init_options>();
+    options.rank = self.rank;
+    options.size = self.size;
+    options.id = self.ids.data();
+    if (self.rank == 0)
+      options.interrupted = [](void*) -> int { throw std::runtime_error("enough"); };
+    const Comm comm = init(options);
+    const Layer layer{.hidden = 4096};
+    const ExpertParallel ep(comm, layer.options());
+    Exchange exchange(comm, ep, Round(layer, 0, 2, 128));
+    if (self.rank == 0) {
+      EXPECT_FAILS(exchange.call_dispatch(), TW_SYSTEM_ERROR, "enough");
+    }
+    self.meet();
+    EXPECT_FAILS(comm.check(), TW_ABORTED, "rank 0");
+  });
+}
+
 }  // namespace
 }  // namespace tilewire::test

@@ -1,4 +1,5 @@
 // Hosts that are tight or crowded, and what a job leaves on them.
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
@@ -118,6 +119,39 @@ TEST(Limits, OnDescriptorsFailEveryRankOrNone) {
       ASSERT_LT(++room, 32);
     EXPECT_GT(room, 0);
   }
+}
+
+TEST(Limits, OnDescriptorsFailASplitOnEveryRankAndLeaveTheParentUsable) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
+  for (const int tight_rank : {1, 3}) {  // The leader of a group, and a member.
+    run_ranks(4, [&](Rank& self) {
+      size_t room = 0;
+      for (tw_status status = TW_SYSTEM_ERROR; status != TW_OK; ++room) {
+        ASSERT_LT(room, 32);
+        std::optional<Limit> limit;
+        if (self.rank == tight_rank) limit.emplace(RLIMIT_NOFILE, descriptors() + room);
+        status = STATUS_OF(self.comm.split(self.rank == 0 ? 0 : 1));
+        if (status == TW_OK) continue;
+        ASSERT_TRUE(
+            failed(status, TW_SYSTEM_ERROR, "rank " + std::to_string(tight_rank), "open files"));
+      }
+      EXPECT_GT(room, 1);
+      expect_usable(self.comm);
+    });
+  }
+}
+
+TEST(Confinement, StandardStreamsMayBeClosed) {
+  run_ranks(2, {.join = false}, [](Rank& self) {
+    const int output = must(dup(STDOUT_FILENO), "dup");
+    close(STDIN_FILENO);
+    close(STDOUT_FILENO);
+    const Comm comm = self.join_another();
+    const bool taken = fcntl(STDIN_FILENO, F_GETFD) >= 0 || fcntl(STDOUT_FILENO, F_GETFD) >= 0;
+    dup2(output, STDOUT_FILENO);
+    ASSERT_FALSE(taken);
+    expect_usable(comm);
+  });
 }
 
 TEST(Limits, OnAddressSpaceFailEveryRankOrNone) {

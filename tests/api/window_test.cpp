@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "support/support.hpp"
+#include "support/tripwire.hpp"
 
 namespace tilewire::test {
 namespace {
@@ -228,6 +229,42 @@ TEST(Window, DataOutlivesTheWindowAndTheCommunicatorThroughABuffer) {
     for (int life = 0; life < 4; ++life) fill_pattern(self.comm.window(5000).data(), 7, 5000);
     self.comm.close();
     EXPECT_TRUE(has_pattern(data, 1 - self.rank, 5000));
+  });
+}
+
+TEST(Window, IsRecycledByTheNextAllocationOnceAllHaveDestroyedIt) {
+  run_ranks(2, {.environment = {{"TILEWIRE_MEMORY_LIMIT", "64M"}}}, [](Rank& self) {
+    Window window = self.comm.window(48 * kMiB);
+    if (self.rank == 0) window.reset();
+    self.meet();
+    window.reset();
+    self.meet();
+    EXPECT_TRUE(self.comm.alloc(48 * kMiB));
+  });
+}
+
+TEST(Window, IsNotRecycledUnderThePutOfAPeerThatHasClosed) {
+  constexpr int64_t kBytes = 4 * kMiB;
+  run_ranks(2, [](Rank& self) {
+    Window window = self.comm.window(kBytes);
+    if (self.rank == 1) {
+      const std::vector<int32_t> ones(kBytes / 4, 1);
+      set_tripwire(tw_matrix_of(ones.data(), TW_INT32, 1, kBytes / 4), [&] {
+        self.comm.close();
+        self.meet();
+        self.meet();
+      });
+      window.put(0, 0, ones.data(), kBytes);
+      self.meet();
+      return;
+    }
+    window.reset();
+    self.meet();
+    const Buffer buffer = self.comm.alloc(kBytes);
+    std::fill_n(buffer.data<char>(), kBytes, 0);
+    self.meet();
+    self.meet();
+    EXPECT_TRUE(is_zero(buffer.data(), kBytes));
   });
 }
 

@@ -68,12 +68,18 @@ def slurm(job, rank):
     }
 
 
+def slurm_in_a_container(job, rank):
+    return {"RANK": 0, "WORLD_SIZE": 1, **slurm(job, rank)}
+
+
 def hydra(_, rank):
     return {"PMI_RANK": rank, "PMI_SIZE": 2, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": 2}
 
 
 # Only its proxy process tells one job of Hydra's from another, and here that is the test itself.
-@pytest.mark.parametrize(("variables", "jobs"), [(by_hand, 2), (slurm, 2), (hydra, 1)])
+@pytest.mark.parametrize(
+    ("variables", "jobs"), [(by_hand, 2), (slurm, 2), (slurm_in_a_container, 1), (hydra, 1)]
+)
 def test_ranks_join_by_a_launchers_variables(variables, jobs):
     with contextlib.ExitStack() as stack:
         ranks = [
