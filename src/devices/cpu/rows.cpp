@@ -221,7 +221,8 @@ HWY_EXPORT(name);
 bool outgrows_cache(size_t batch_bytes) {
   static const size_t kShare = [] {
     const machine::Cache cache = machine::last_level_cache();
-    return cache.bytes / cache.cores;
+    // The rest is for what the experts write: cached rows that evict it slow combine down.
+    return cache.bytes / cache.cores * 2 / 3;
   }();
   return batch_bytes > kShare;
 }
