@@ -85,8 +85,8 @@ void judge_memory(Results results, std::vector<Verdict>& out) {
   }
   if (excesses.empty()) return;
   const int64_t worst = std::ranges::max(excesses);
-  out.push_back({"allocations from the system in measured rounds", "0", fmt::to_string(allocations),
-                 allocations == 0});
+  out.push_back({"allocations from the system in the steady state", "0",
+                 fmt::to_string(allocations), allocations == 0});
   out.push_back({"memory over results, input and partial sums, worst shape",
                  "under the " + harness::byte_size(kArenaPageBytes) + " page that memory grows by",
                  harness::byte_size(worst), worst < kArenaPageBytes});
@@ -144,7 +144,8 @@ Table details_table(Results results) {
     }
     for (const Score& score : results[i].scores) {
       if (!score.memory) continue;
-      row.push_back(fmt::format("{}; {} of {}", score.memory->allocations,
+      row.push_back(fmt::format("{} + {}; {} of {}", score.memory->allocations,
+                                score.memory->for_new_peaks,
                                 harness::byte_size(score.memory->extra_bytes),
                                 harness::byte_size(score.memory->allowed_bytes)));
     }
@@ -182,9 +183,10 @@ void print_report(Results results, bool json) {
       "memory (shared) or in the caller's own array (private). All results were verified.\n\n{}\n",
       totals_table(results, speedups).markdown());
   fmt::print(
-      "Medians of dispatch + combine. Memory: allocations in measured rounds; bytes held beyond "
-      "the\n"
-      "results, of those in one copy of the input and of the partial sums.\n\n{}\n",
+      "Medians of dispatch + combine. Memory: allocations in measured rounds, in the steady state\n"
+      "+ for a new largest batch; bytes held beyond the results, of those in one copy of the "
+      "input\n"
+      "and of the partial sums.\n\n{}\n",
       details_table(results).markdown());
   Table table({"Figure", "Target", "Measured", "Met"}, 2);
   for (const auto& [what, target, measured, met] : verdicts) {

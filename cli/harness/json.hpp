@@ -19,6 +19,7 @@ inline void to_json(Json& json, const Score& score) {
   json = {{"dispatch", score.dispatch}, {"combine", score.combine}, {"total", score.total}};
   if (score.memory) {
     json["memory"] = {{"allocations", score.memory->allocations},
+                      {"allocations_for_new_peaks", score.memory->for_new_peaks},
                       {"extra_bytes", score.memory->extra_bytes},
                       {"allowed_bytes", score.memory->allowed_bytes}};
   }

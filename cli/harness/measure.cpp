@@ -116,6 +116,7 @@ class Lane {
     flusher.flush();
     checked([&] { workload_.run_experts(delivery_, contender_->answers()); });
     round.combine = stopwatch.time([&] { contender_->combine(out_.data()); });
+    count_allocations();
     return round;
   }
 
@@ -123,7 +124,7 @@ class Lane {
     checked([&] { workload_.verify(delivery_, out_.data(), everything); });
   }
 
-  void start_recording() { memory_at_start_ = contender_->memory(); }
+  void start_recording() { allocations_ = for_new_peaks_ = 0; }
   void record(const Round& round) { rounds_.push_back(round); }
 
   // Collective.
@@ -137,6 +138,14 @@ class Lane {
   }
 
  private:
+  // A batch with more rows than any before it has to have more memory, and is no steady state.
+  void count_allocations() {
+    const uint64_t total = contender_->memory().value_or(MemoryUse{}).grow_count;
+    (workload_.rows() > peak_rows_ ? for_new_peaks_ : allocations_) += total - grow_count_;
+    grow_count_ = total;
+    peak_rows_ = std::max(peak_rows_, workload_.rows());
+  }
+
   template <class Check>
   void checked(const Check& check) const {
     together(world_, [&] {
@@ -173,15 +182,19 @@ class Lane {
 
   [[nodiscard]] std::optional<MemoryReport> memory_report() const {
     const std::optional<MemoryUse> use = contender_->memory();
-    if (!use || !memory_at_start_) return {};
+    if (!use) return {};
     const MemoryReport own{
-        .allocations = use->grow_count - memory_at_start_->grow_count,
+        .allocations = allocations_,
+        .for_new_peaks = for_new_peaks_,
         .extra_bytes = use->bytes - std::min<uint64_t>(use->bytes, max_rows_ * shape_.row_bytes()),
         .allowed_bytes = (shape_.tokens + max_visitors_) * shape_.row_bytes()};
     const std::vector<MemoryReport> all = gather_one(world_, own);
     MemoryReport worst = std::ranges::max(all, {}, &MemoryReport::excess_bytes);
-    worst.allocations = 0;
-    for (const MemoryReport& report : all) worst.allocations += report.allocations;
+    worst.allocations = worst.for_new_peaks = 0;
+    for (const MemoryReport& report : all) {
+      worst.allocations += report.allocations;
+      worst.for_new_peaks += report.for_new_peaks;
+    }
     return worst;
   }
 
@@ -195,7 +208,10 @@ class Lane {
   size_t max_visitors_ = 0;
   std::unique_ptr<Contender> contender_;
   Delivery delivery_{};
-  std::optional<MemoryUse> memory_at_start_;
+  size_t peak_rows_ = 0;
+  uint64_t grow_count_ = 0;
+  uint64_t allocations_ = 0;
+  uint64_t for_new_peaks_ = 0;
   std::vector<Round> rounds_;
 };
 

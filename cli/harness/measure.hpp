@@ -28,7 +28,10 @@ struct Timing {
 };
 
 struct MemoryReport {
-  uint64_t allocations = 0;  // From the system, in all ranks' measured rounds.
+  // From the system, in all ranks' measured rounds: in the steady state, and for batches that
+  // brought a rank more rows than any before.
+  uint64_t allocations = 0;
+  uint64_t for_new_peaks = 0;
   // On the rank where the first exceeds the second most: what is held beyond the largest result,
   // and the size of one copy of the input and of the partial sums.
   uint64_t extra_bytes = 0;
