@@ -50,9 +50,9 @@ struct SerialOps {
     memset(values, 0, count * sizeof(uint32_t));
   }
 
-  TW_FN static void add(TW_GLOBAL uint32_t* __restrict totals,
+  TW_FN static void add(TW_GLOBAL uint32_t* __restrict target,
                         const TW_GLOBAL uint32_t* __restrict values, uint32_t count) {
-    for (uint32_t i = 0; i < count; ++i) totals[i] += values[i];
+    for (uint32_t i = 0; i < count; ++i) target[i] += values[i];
   }
 
   // Adds to each of `starts` the sum of the `counts` before it, and returns the sum of all.
