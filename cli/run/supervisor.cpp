@@ -77,16 +77,20 @@ class Supervisor {
     const Spawner spawner(job, signal_mask, survivors_.name());
     for (int rank = 0; rank < job.ranks; ++rank) {
       ranks_.push_back({.pid = spawner.start(rank)});
-      note_signals();  // Later ranks have missed these.
+      note_signals();    // Later ranks have missed these.
+      note_survivors();  // They wait only briefly for room in the queue.
     }
   }
 
   int watch() {
-    for (reap(); running() > 0; reap()) {
+    // A wrapper script may die before the program behind it, so orphans are waited for too.
+    for (reap(); running() > 0 || !descendants_.eldest().empty(); reap()) {
+      if (running() == 0 && failed_.empty() && !terminating_) terminate();
       if (Clock::now() >= deadline_) {
         if (terminating_) break;
         terminate();
       }
+      if (terminating_ || sigterm_forwarded_) terminate_orphans();
       std::array<pollfd, 3> events = {
           {{relay_.get(), POLLIN, 0}, {signals_.get(), POLLIN, 0}, {survivors_.fd(), POLLIN, 0}}};
       const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_ - Clock::now());

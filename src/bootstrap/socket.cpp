@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <string>
 
@@ -51,10 +52,18 @@ struct Envelope {
 
 void send_datagram(const std::string& name, std::string_view text) {
   const auto [fd, unused] =
-      Fd::adopt([](auto& fds) { fds[0] = socket(AF_UNIX, SOCK_DGRAM | kFlags, 0); });
-  if (fd && with_address(connect, fd.get(), name) == 0) {
-    send(fd.get(), text.data(), text.size(), MSG_NOSIGNAL);
-  }
+      Fd::adopt([](auto& fds) { fds[0] = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  if (!fd || with_address(connect, fd.get(), name) != 0) return;
+  // The receiver's queue may hold as few as ten messages, and every rank may send at once.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  // A signal ends a timed send even under SA_RESTART.
+  do {
+    const int64_t left_us =
+        (deadline - std::chrono::steady_clock::now()) / std::chrono::microseconds(1);
+    const timeval left{.tv_sec = left_us / 1'000'000, .tv_usec = left_us % 1'000'000};
+    if (left_us <= 0 || setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &left, sizeof left) != 0)
+      return;
+  } while (send(fd.get(), text.data(), text.size(), MSG_NOSIGNAL) < 0 && errno == EINTR);
 }
 
 Socket Socket::create() {

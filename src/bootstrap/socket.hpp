@@ -1,5 +1,5 @@
 // Abstract Unix sockets that carry whole messages and descriptors between one user's processes.
-// They have no file, so nothing is left behind. No call here blocks.
+// They have no file, so nothing is left behind. No call on a Socket blocks.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@
 
 namespace tilewire {
 
-// Sends `text` to the abstract socket `name`, if it can.
+// Sends `text` to the abstract socket `name`, if it can. Waits up to a second for room.
 void send_datagram(const std::string& name, std::string_view text);
 
 class Socket {

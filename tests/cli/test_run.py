@@ -6,6 +6,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -164,6 +165,32 @@ def test_the_rank_that_left_first_is_named_even_if_it_exits_last():
         os.kill(int("".join(lines)), signal.SIGKILL)
         assert job.wait(PATIENCE) == 7
         assert "rank 1 (pid" in job.stderr.read()
+
+
+@pytest.mark.parametrize("read", [True, False], ids=["read late", "never read"])
+def test_a_survivor_waits_briefly_for_room_in_the_launchers_queue(read):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as box:
+        box.bind("")
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as other:
+                    other.sendto(b"full", socket.MSG_DONTWAIT, box.getsockname())
+        # Rank 1 exits with 0, so that the launcher leaves rank 0 to end by itself.
+        script = f"""
+            export TILEWIRE_NOTIFY={box.getsockname()[1:].decode()}
+            if [ "$TILEWIRE_RANK" = 0 ]; then echo; exec {ENDLESS_BENCH}; fi
+            {ENDLESS_BENCH} & echo $!; wait; exit 0
+        """
+        with started(2, "sh", "-c", script) as (job, lines):
+            assert "round 1 of" in job.stderr.readline()
+            os.kill(int("".join(lines)), signal.SIGKILL)
+            if read:
+                time.sleep(0.3)
+                box.settimeout(5)
+                while (report := box.recv(16)) == b"full":
+                    pass
+                assert report == b"0"
+            assert job.wait(PATIENCE) == 1
 
 
 # A blocked signal is taken within microseconds, so a second copy would be counted.
