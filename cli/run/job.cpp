@@ -7,6 +7,7 @@
 
 #include <csignal>
 #include <cstring>
+#include <optional>
 
 #include "harness/failure.hpp"
 #include "posix.hpp"
@@ -25,6 +26,14 @@ void rename_process(std::span<char*> argv, const char* name) {
   std::strncpy(argv.front(), name, room);
 }
 
+// This process dies here if SIGINT is pending, unless it was started with that signal ignored.
+void unblock_interrupt() {
+  sigset_t interrupt;
+  sigemptyset(&interrupt);
+  sigaddset(&interrupt, SIGINT);
+  pthread_sigmask(SIG_UNBLOCK, &interrupt, nullptr);
+}
+
 }  // namespace
 
 int run_job(const Job& job, std::span<char*> argv) {
@@ -39,7 +48,7 @@ int run_job(const Job& job, std::span<char*> argv) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit statuses would be lost.
 
   Pipe relay = make_pipe();
-  const Descendants descendants;
+  std::optional<Descendants> descendants(std::in_place);
   const pid_t supervisor = checked(fork(), "cannot start the job");
   if (supervisor == 0) {
     relay.writer.reset();
@@ -49,13 +58,21 @@ int run_job(const Job& job, std::span<char*> argv) {
   relay.reader.reset();
 
   int status = 0;
+  bool interrupted = false;
   while (waitpid(supervisor, &status, WNOHANG) == 0) {
     const int signal = sigwaitinfo(&signals.watched, nullptr);
     if (signal < 0 || signal == SIGCHLD) continue;
+    interrupted |= signal == SIGINT;
     // This fails only if the supervisor is gone, which the loop sees next.
     [[maybe_unused]] const ssize_t sent = write(relay.writer.get(), &signal, sizeof signal);
   }
   if (WIFSIGNALED(status)) harness::fail("the job's supervisor {}", describe_end(status));
+  // A shell leaves its loop or script only if the command died of the interrupt.
+  if (exit_status(status) == 128 + SIGINT) {
+    descendants.reset();
+    if (interrupted) std::raise(SIGINT);
+    unblock_interrupt();  // Also takes one that the loop had no time to see.
+  }
   return exit_status(status);
 }
 

@@ -15,7 +15,8 @@ struct Job {
   std::vector<std::string> command;
 };
 
-// Runs the job to its end and returns its exit status. `argv` is main's.
+// Runs the job to its end and returns its exit status, or dies of the SIGINT that ended it. `argv`
+// is main's.
 int run_job(const Job& job, std::span<char*> argv);
 
 }  // namespace tilewire::cli
