@@ -45,12 +45,18 @@ Descendants::~Descendants() {
   // The children of each generation become ours as it dies.
   for (;;) {
     std::vector<pid_t> killed;
-    for (const pid_t id : children()) {
-      if (std::ranges::count(inherited_, id) == 0 && kill(id, SIGKILL) == 0) killed.push_back(id);
+    for (const pid_t id : eldest()) {
+      if (kill(id, SIGKILL) == 0) killed.push_back(id);
     }
     if (killed.empty()) return;
     for (const pid_t id : killed) waitpid(id, nullptr, 0);
   }
+}
+
+std::vector<pid_t> Descendants::eldest() const {
+  std::vector<pid_t> found = children();
+  std::erase_if(found, [&](pid_t id) { return std::ranges::count(inherited_, id) != 0; });
+  return found;
 }
 
 int exit_status(int status) {

@@ -16,6 +16,9 @@ class Descendants {
   Descendants& operator=(const Descendants&) = delete;
   ~Descendants();
 
+  // Those that are this process's children now, by birth or adoption, and have not been waited for.
+  [[nodiscard]] std::vector<pid_t> eldest() const;
+
  private:
   std::vector<pid_t> inherited_;  // From before an exec: not ours to end.
 };

@@ -15,6 +15,7 @@
 #include <cstdlib>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "harness/failure.hpp"
 #include "harness/table.hpp"
@@ -117,6 +118,11 @@ class Supervisor {
     return std::ranges::count_if(ranks_, [](const Rank& rank) { return !rank.status; });
   }
 
+  std::vector<Rank>::iterator running_rank(pid_t pid) {
+    return std::ranges::find_if(ranks_,
+                                [&](const Rank& rank) { return rank.pid == pid && !rank.status; });
+  }
+
   void note_signals() {
     signalfd_siginfo info{};
     while (read(signals_.get(), &info, sizeof info) > 0) {
@@ -134,6 +140,10 @@ class Supervisor {
       const Rank& rank = ranks_[i];
       if (!rank.status && (i >= reached || getpgid(rank.pid) != getpgrp())) kill(rank.pid, signal);
     }
+    if (signal == SIGTERM) {
+      sigterm_forwarded_ = true;
+      group_had_sigterm_ = reached == ranks_.size();
+    }
     return true;
   }
 
@@ -147,8 +157,8 @@ class Supervisor {
     note_survivors();
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-      const auto rank = std::ranges::find_if(
-          ranks_, [&](const Rank& known) { return known.pid == pid && !known.status; });
+      terminated_orphans_.erase(pid);
+      const auto rank = running_rank(pid);
       if (rank == ranks_.end()) continue;  // An adopted orphan.
       rank->status = status;
       if (status == 0 || terminating_) continue;
@@ -159,13 +169,24 @@ class Supervisor {
   }
 
   void terminate() {
-    fmt::print(stderr, "tilewire run: a rank failed; ending {} that still ran\n",
-               harness::counted(running(), "rank"));
+    if (running() > 0) {
+      fmt::print(stderr, "tilewire run: a rank failed; ending {} that still ran\n",
+                 harness::counted(running(), "rank"));
+    }
     for (const Rank& rank : ranks_) {
       if (!rank.status) kill(rank.pid, SIGTERM);
     }
     terminating_ = true;
     deadline_ = Clock::now() + kTermGrace;
+  }
+
+  // Once each, as they are adopted: a parent that still lives may pass the signal on itself.
+  void terminate_orphans() {
+    for (const pid_t pid : descendants_.eldest()) {
+      if (running_rank(pid) != ranks_.end()) continue;
+      if (group_had_sigterm_ && getpgid(pid) == getpgrp()) continue;
+      if (terminated_orphans_.insert(pid).second) kill(pid, SIGTERM);
+    }
   }
 
   [[nodiscard]] int verdict() const {
@@ -187,7 +208,10 @@ class Supervisor {
   std::vector<size_t> failed_;  // In the order of their exits, without those ended from here.
   std::map<int, GroupSignal> group_signals_;
   Clock::time_point deadline_ = Clock::time_point::max();
+  std::set<pid_t> terminated_orphans_;
   bool terminating_ = false;
+  bool sigterm_forwarded_ = false;
+  bool group_had_sigterm_ = false;
 };
 
 }  // namespace

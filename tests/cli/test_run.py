@@ -222,6 +222,57 @@ def test_an_interrupt_reaches_each_rank_exactly_once(sent_to):
     os.close(terminal)
 
 
+def default_interrupts():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore them.
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_launcher_dies_of_an_interrupt_that_ends_the_job(send):
+    words = [sys.executable, "-Sc", "import os, time; os.write(1, b'\\n'); time.sleep(600)"]
+    with started(2, *words, preexec_fn=default_interrupts) as (job, _):
+        send(job.pid, signal.SIGINT)
+        assert job.wait(PATIENCE) == -signal.SIGINT
+
+
+def test_an_interrupt_of_one_rank_alone_is_an_exit_status():
+    result = shell(1, "kill -INT $$", preexec_fn=default_interrupts)
+    assert result.returncode == 128 + signal.SIGINT
+
+
+# Outlasts the wait for survivors, but not the wait between SIGTERM and SIGKILL.
+COUNT_TERMINATIONS = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.write(1, b"ready\\n")
+senders = [signal.sigwaitinfo([signal.SIGTERM])]
+while again := signal.sigtimedwait([signal.SIGTERM], 1.2):
+    senders.append(again)
+os.write(1, b"%d\\n" % len(senders))
+"""
+WRAPPER = ["sh", "-c", '"$@"; exit', "wrapper"]
+TWICE_WRAPPED = [*WRAPPER, *WRAPPER, sys.executable, "-Sc", COUNT_TERMINATIONS]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_sigterm_reaches_ranks_behind_wrappers_exactly_once(send):
+    with started(2, *TWICE_WRAPPED) as (job, _):
+        send(job.pid, signal.SIGTERM)
+        assert job.wait(PATIENCE) == 128 + signal.SIGTERM
+        assert job.stdout.read().split() == ["1"] * 2
+
+
+@pytest.mark.parametrize(("status", "rest"), [(3, "wait"), (0, "exit")])
+def test_the_end_of_a_job_gives_orphans_sigterm_and_time(status, rest):
+    script = f"""
+        if [ "$TILEWIRE_RANK" = 0 ]; then echo; read line; exit {status}; fi
+        "$@" & {rest}
+    """
+    with started(2, "sh", "-c", script, "rank", *TWICE_WRAPPED, stdin=subprocess.PIPE) as (job, _):
+        job.stdin.close()
+        assert job.wait(PATIENCE) == status
+        assert job.stdout.read().split() == ["1"]
+
+
 def test_sigterm_ends_the_job_with_its_status():
     with started(2, "sh", "-c", "echo; exec sleep 600") as (job, _):
         job.terminate()
@@ -238,6 +289,6 @@ def test_nothing_outlives_a_killed_launcher(victim):
 
 
 def test_nothing_outlives_a_job_that_succeeds():
-    result = shell(2, "setsid sleep 600 & echo $!")
+    result = shell(2, "trap '' TERM; setsid sleep 600 & echo $!")
     assert result.returncode == 0
     assert [Path("/proc", pid).exists() for pid in result.stdout.split()] == [False, False]
