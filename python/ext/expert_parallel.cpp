@@ -141,7 +141,7 @@ class PyExpertParallel {
     Arguments in = collectively(comm, "combine", [&] {
       const PyDispatched* d = nullptr;
       if (!nb::try_cast(dispatched, d, false) || d == nullptr) {
-        refuse("dispatched must be what dispatch returned, not {}", class_of(dispatched));
+        refuse("d must be what dispatch returned, not {}", class_of(dispatched));
       }
       Arguments read{
           Matrix(y, "y"), Matrix::or_none(weights, "weights"), {}, d->plan.handle(), {}, {}};
@@ -211,13 +211,12 @@ void bind_expert_parallel(nb::module_& module) {
       "Collective: send row t of x [T, H] to each expert in row t of expert_ids [T, K].\n\n"
       "An id of -1 is an unused slot. weights [T, K] are kept for combine.",
       &Ep::dispatch, "x"_a.none(), "expert_ids"_a.none(), "weights"_a = nb::none());
-  def_collective(
-      type, "combine", "y, dispatched, weights=None, out=None",
-      "Collective: out[t] = sum over k of weights[t, k] * y[row of (t, k)].\n\n"
-      "y [N, H] is fastest in dispatched.rows or Communicator.empty(). Without weights,\n"
-      "those given to dispatch apply, or ones if it had none.",
-      &Ep::combine, "y"_a.none(), "dispatched"_a.none(), "weights"_a = nb::none(),
-      "out"_a = nb::none());
+  def_collective(type, "combine", "y, d, weights=None, out=None",
+                 "Collective: out[t] = sum over k of weights[t, k] * y[row of (t, k)].\n\n"
+                 "y [N, H] is fastest in d.rows or Communicator.empty(). Without weights,\n"
+                 "those given to dispatch apply, or ones if it had none.",
+                 &Ep::combine, "y"_a.none(), "d"_a.none(), "weights"_a = nb::none(),
+                 "out"_a = nb::none());
 }
 
 }  // namespace tilewire::python

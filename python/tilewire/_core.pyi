@@ -146,7 +146,7 @@ class ExpertParallel:
     def combine(
         self,
         y: _DLPackT,
-        dispatched: Dispatched[Any],
+        d: Dispatched[Any],
         weights: _Array | None = None,
         out: None = None,
     ) -> _DLPackT: ...
@@ -154,15 +154,15 @@ class ExpertParallel:
     def combine(
         self,
         y: Buffer,
-        dispatched: Dispatched[Any],
+        d: Dispatched[Any],
         weights: _Array | None = None,
         out: None = None,
     ) -> NDArray[Any]: ...
     @overload
     def combine(
-        self, y: _Array, dispatched: Dispatched[Any], weights: _Array | None = None, *, out: _ArrayT
+        self, y: _Array, d: Dispatched[Any], weights: _Array | None = None, *, out: _ArrayT
     ) -> _ArrayT: ...
     @overload
     def combine(
-        self, y: _Array, dispatched: Dispatched[Any], weights: _Array | None, out: _ArrayT
+        self, y: _Array, d: Dispatched[Any], weights: _Array | None, out: _ArrayT
     ) -> _ArrayT: ...

@@ -63,8 +63,8 @@ def test_a_bad_combine_fails_everywhere(comm):
     cases = [
         (lambda: combine(r.y[1:], d), "y"),
         (lambda: combine(r.y, foreign), "another layer"),
-        (lambda: combine(r.y, None), "dispatched must be what dispatch returned, not NoneType"),
-        (lambda: combine(d, r.y), "dispatched must be what dispatch returned, not numpy"),
+        (lambda: combine(r.y, None), "d must be what dispatch returned, not NoneType"),
+        (lambda: combine(d, r.y), "d must be what dispatch returned, not numpy"),
         (lambda: combine(r.y, d, out=r.own.x[1:].copy()), "out"),
         (lambda: combine(r.y, d, out=[]), "out must be an array"),
         (lambda: combine(d.rows, d, out=d.rows[: len(r.own.x)]), "out"),
@@ -72,7 +72,35 @@ def test_a_bad_combine_fails_everywhere(comm):
         (lambda: combine(r.y), "must match"),
     ]
     expect_on_all_ranks(r, lambda: combine(r.y, d), cases)
-    r.check_out(combine(r.y, d))
+    r.check_out(combine(y=r.y, d=d, weights=None, out=None))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("exchange_table", [True, False])
+@pytest.mark.parametrize("offset", [0, 1, 1 << 20])
+def test_a_tensor_whose_storage_was_freed_fails_everywhere(comm, torch, offset, exchange_table):
+    if not exchange_table and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        del torch.Tensor.__dlpack_c_exchange_api__
+
+    def freed(like):
+        view = torch.empty(offset + like.size)[offset:].view(like.shape)
+        view.untyped_storage().resize_(0)
+        return view
+
+    r = Round(make_layer(comm, dtype="float32"))
+    x, ids, weights = r.own.arguments()
+    d = r.dispatch()
+    dispatches = [
+        (lambda: r.ep.dispatch(freed(x), ids), "x has a shape but no memory"),
+        (lambda: r.ep.dispatch(x, ids, freed(weights)), "weights has a shape but no memory"),
+    ]
+    expect_on_all_ranks(r, r.dispatch, dispatches)
+    combines = [
+        (lambda: r.ep.combine(freed(r.y), d), "y has a shape but no memory"),
+        (lambda: r.ep.combine(r.y, d, out=freed(x)), "out has a shape but no memory"),
+    ]
+    expect_on_all_ranks(r, lambda: r.ep.combine(r.y, d), combines)
+    assert len(r.ep.dispatch(freed(x[:0]), ids[:0]).rows) == 0
 
 
 @pytest.mark.ranks(3)
