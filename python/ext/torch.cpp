@@ -34,8 +34,9 @@ struct Torch {
   nb::handle module;
   nb::handle tensor_type;
   nb::handle dtype_type;
-  nb::handle requires_grad;  // Tensor's descriptor.
-  nb::handle is_neg;         // Tensor's method.
+  nb::handle requires_grad;   // Tensor's descriptor.
+  nb::handle is_neg;          // Tensor's method.
+  nb::handle storage_offset;  // Likewise.
   nb::handle is_grad_enabled;
   nb::handle increment_version;
   std::array<nb::handle, TW_INT64 + 1> dtypes;  // By tw_dtype.
@@ -69,6 +70,7 @@ bool find_torch() {
   found.dtype_type = keep(module.attr("dtype"));
   found.requires_grad = keep(found.tensor_type.attr("requires_grad"));
   found.is_neg = keep(found.tensor_type.attr("is_neg"));
+  found.storage_offset = keep(found.tensor_type.attr("storage_offset"));
   found.is_grad_enabled = keep(module.attr("is_grad_enabled"));
   found.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
   for (int dtype = TW_FLOAT16; dtype <= TW_INT64; ++dtype) {
@@ -90,6 +92,30 @@ bool requires_grad(nb::handle tensor) {
       nb::steal(Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor.ptr(), nullptr));
   if (!value) throw nb::python_error();
   return value.is(Py_True);
+}
+
+View exported_view(nb::handle tensor, bool tracked, const char* name, Access access) {
+  try {
+    if (loaded.exchange == nullptr) {
+      return dlpack::view(tracked ? tensor.attr("detach")() : tensor, name, access);
+    }
+    nb::dlpack::dltensor borrowed;
+    if (loaded.exchange->export_borrowed(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
+    return dlpack::view(borrowed, name);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    refuse("{} must be a dense tensor on the CPU, but has layout {} and device {} ({})", name,
+           text_of(tensor.attr("layout")), text_of(tensor.attr("device")), summary_of(error));
+  }
+}
+
+// A freed storage starts at address 0, so a view's address is then just its offset.
+bool storage_is_freed(nb::handle tensor, const View& view) {
+  // No storage is this large, and most memory lies higher, which saves asking torch.
+  constexpr uintptr_t kBeyondAnyOffset = uintptr_t{1} << 44;
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  return address < kBeyondAnyOffset && view.bytes() != 0 &&
+         address == nb::cast<uintptr_t>(loaded.storage_offset(tensor)) * view.item_bytes;
 }
 
 // What a tensor made by wrap() owns.
@@ -124,18 +150,13 @@ View view(nb::handle tensor, const char* name, Access access) {
   // Autograd must learn of the write, in case it has saved this tensor for a backward pass.
   if (access == Access::kWrite) loaded.increment_version(tensor);
 
-  try {
-    if (loaded.exchange == nullptr) {
-      return dlpack::view(tracked ? tensor.attr("detach")() : tensor, name, access);
-    }
-    nb::dlpack::dltensor borrowed;
-    if (loaded.exchange->export_borrowed(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
-    return dlpack::view(borrowed, name);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    refuse("{} must be a dense tensor on the CPU, but has layout {} and device {} ({})", name,
-           text_of(tensor.attr("layout")), text_of(tensor.attr("device")), summary_of(error));
+  View result = exported_view(tensor, tracked, name, access);
+  // Complex types are foreign to the library, so its own types are spared the question.
+  if (result.dtype == tw_dtype{} && tensor.attr("is_conj")().is(Py_True)) {
+    refuse("{0} has its conjugate bit set; pass {0}.resolve_conj()", name);
   }
+  if (storage_is_freed(tensor, result)) refuse("{} has a shape but no memory", name);
+  return result;
 }
 
 tw_dtype library_dtype(nb::handle dtype) {

@@ -192,6 +192,18 @@ def test_a_tensor_whose_bytes_are_not_its_values_is_refused(comm, torch):
 
 
 @pytest.mark.ranks(1)
+def test_a_window_refuses_a_lazily_conjugated_or_negated_tensor(comm, torch):
+    conjugate = torch.tensor([1 + 2j, 3 - 4j]).conj()
+    with comm.window(conjugate.nbytes) as window:
+        for tensor, bit in [(conjugate, "conjugate"), (conjugate.imag, "negative")]:
+            for call in (window.put, window.get):
+                with pytest.raises(tw.InvalidArgument, match=f"{bit} bit set"):
+                    call(0, 0, tensor)
+        window.put(0, 0, conjugate.resolve_conj())
+        assert window.local.view(np.complex64).tolist() == [1 - 2j, 3 + 4j]
+
+
+@pytest.mark.ranks(1)
 def test_an_array_on_another_device_is_refused(comm):
     class OnGpu(Foreign):
         def __dlpack__(self, **_):
