@@ -6,6 +6,7 @@
 #include "arrays.hpp"
 #include "bindings.hpp"
 #include "scalars.hpp"
+#include "torch.hpp"
 #include "waiting.hpp"
 
 namespace tilewire::python {
@@ -39,6 +40,10 @@ tw_wire to_wire(nb::handle wire) {
 }
 
 std::vector<int32_t> to_placement(nb::handle placement, int64_t num_experts) {
+  if (torch::is_tensor(placement)) {
+    torch::view(placement, "placement", Access::kRead);  // Refuses one that cannot be read.
+    return to_placement(placement.attr("tolist")(), num_experts);
+  }
   // A mapping would iterate over its keys.
   if (!PySequence_Check(placement.ptr())) {
     refuse("placement must be a sequence of ranks, not {}", class_of(placement));

@@ -73,6 +73,24 @@ def test_local_experts_are_blocks_unless_placed(comm):
     assert placed.local_experts == [[1, 3], [], [0, 2]][comm.rank]
 
 
+@pytest.mark.ranks(2)
+def test_placement_may_be_a_tensor(comm, torch):
+    ranks = torch.tensor([1, 0, 0, 1])
+    for placement in (ranks, ranks.to(torch.uint8), ranks.repeat_interleave(2)[::2]):
+        placed = make_layer(comm, num_experts=4, placement=placement)
+        assert placed.local_experts == [[1, 2], [0, 3]][comm.rank]
+    freed = ranks.repeat(2)[4:]
+    freed.untyped_storage().resize_(0)
+    for placement, cause in [
+        (ranks.float(), "must be an integer, not float"),
+        (ranks[:, None], "must be an integer, not list"),
+        (ranks[0], "must be a sequence"),
+        (freed, "has a shape but no memory"),
+    ]:
+        with pytest.raises(tw.InvalidArgument, match=f"placement {cause}"):
+            make_layer(comm, num_experts=4, placement=placement)
+
+
 @pytest.mark.ranks(3)
 def test_weights_come_from_combine_then_dispatch_then_are_ones(comm, kind):
     r = Round(make_layer(comm))
