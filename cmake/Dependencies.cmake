@@ -9,9 +9,10 @@ macro(tilewire_find_cmake package debian_name)
   endif()
 endmacro()
 
+# A third argument limits the version, as in ">=1.0".
 macro(tilewire_find_pkg_config module debian_name)
   if(PKG_CONFIG_FOUND)
-    pkg_check_modules(${module} QUIET IMPORTED_TARGET ${module})
+    pkg_check_modules(${module} QUIET IMPORTED_TARGET ${module}${ARGN})
   endif()
   if(NOT ${module}_FOUND)
     list(APPEND missing ${debian_name})
@@ -25,7 +26,16 @@ if(NOT PKG_CONFIG_FOUND)
 endif()
 
 tilewire_find_cmake(fmt libfmt-dev)
-tilewire_find_pkg_config(libhwy libhwy-dev)
+tilewire_find_pkg_config(libhwy libhwy-dev ">=1.0")
+if(PKG_CONFIG_FOUND AND NOT libhwy_FOUND)
+  execute_process(COMMAND ${PKG_CONFIG_EXECUTABLE} --modversion libhwy
+                  OUTPUT_VARIABLE old_highway OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT old_highway STREQUAL "")
+    message(FATAL_ERROR "Building tilewire needs Highway (libhwy) 1.0 or newer, but found "
+                        "${old_highway}. Debian 12, Ubuntu 24.04 and later have it as libhwy-dev; "
+                        "elsewhere, build it and add its libhwy.pc to PKG_CONFIG_PATH.\n")
+  endif()
+endif()
 tilewire_find_pkg_config(libsodium libsodium-dev)
 if(TILEWIRE_CLI)
   tilewire_find_cmake(CLI11 libcli11-dev)

@@ -1,5 +1,6 @@
 """What pip installs runs the main job, away from the checkout and from development packages."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -36,6 +37,23 @@ def install_and_run_main_job(requirement, directory):
         found = re.findall(r"(\S+) => (\S+)", run_in(directory, "ldd", binary))
         outside = {name.split(".")[0] for name, path in found if not path.startswith(str(venv))}
         assert outside <= {"libc", "libm", "libgcc_s", "libstdc++"}
+
+
+def test_an_old_highway_is_named_until_it_is_replaced(tmp_path):
+    def configure(version):
+        (tmp_path / "libhwy.pc").write_text(f"Name: libhwy\nDescription:\nVersion: {version}\n")
+        return subprocess.run(
+            ["cmake", "-S", ROOT, "-B", tmp_path / "build", "-DTILEWIRE_CLI=OFF"],
+            env={**os.environ, "PKG_CONFIG_PATH": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+
+    old = configure("0.17.0")
+    assert old.returncode != 0
+    assert "Highway (libhwy) 1.0 or newer, but found 0.17.0" in " ".join(old.stderr.split())
+    new = configure("1.0.0")
+    assert new.returncode == 0, new.stderr
 
 
 @pytest.mark.full
