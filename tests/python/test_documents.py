@@ -26,6 +26,14 @@ def test_program_runs_on_two_ranks(source, tmp_path):
     run(launched(2, "-W", "error::RuntimeWarning", "program.py"), cwd=tmp_path)
 
 
+@pytest.mark.parametrize("name", ["README.md", "docs/python.md", "scripts/demo"])
+def test_installing_starts_with_what_debians_pip_needs(name):
+    before, found, _ = (ROOT / name).read_text().partition("pip install .")
+    assert found
+    for step in ("python3-venv", "python3-dev", "python3 -m venv", "bin/activate"):
+        assert step in before
+
+
 def test_stubs_declare_what_the_extension_has():
     def public(names):
         return {name for name in names if not name.startswith("_")}
