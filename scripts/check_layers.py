@@ -12,6 +12,7 @@ LAYERS = [
     ["include/tilewire/types.h"],
     ["src/base"],
     ["include/tilewire/kernels"],
+    ["include/tilewire/host"],
     ["src/devices/*", "src/transports/*", "src/bootstrap"],
     ["src/comm"],
     ["src/ep"],

@@ -24,7 +24,9 @@ typedef TW_ENUM(tw_status) {
   TW_INTERRUPTED = 6,      /* Breaks. This rank's `interrupted` callback ended a wait. */
   TW_OUT_OF_MEMORY = 7,    /* In a collective call: on this rank or on any other. */
   TW_UNSUPPORTED = 8,      /* Valid, but not something that this build can do. */
-  TW_SYSTEM_ERROR = 9      /* The operating system refused something. */
+  TW_SYSTEM_ERROR = 9,     /* The operating system refused something. */
+  TW_DEVICE_FAULT = 10,    /* Breaks. The device found a fault in a kernel, on this rank or another. */
+  TW_TASK_FAILED = 11      /* A task failed, or was cancelled because one before it had. */
 } tw_status;
 
 typedef TW_ENUM(tw_dtype) {
@@ -52,6 +54,13 @@ typedef struct tw_term {
   float weight;
   tw_dtype dtype; /* float16, bfloat16 or float32 */
 } tw_term;
+
+/* A window, as a kernel's argument. tilewire/kernels/window.hpp reads it. */
+typedef struct tw_window_view {
+  const uint64_t* offsets; /* Of each rank's part, in that rank's arena. */
+  uint64_t start;          /* What its counters held at first. */
+  uint32_t signals;
+} tw_window_view;
 
 #ifdef __cplusplus
 #define TW_INLINE constexpr

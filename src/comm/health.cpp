@@ -106,6 +106,9 @@ std::optional<Failure> Health::blame(const Matters& matters) const {
           return how_lost(origin);
         case TW_TIMEOUT:
           return Failure(TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin);
+        case TW_DEVICE_FAULT:
+          return Failure(TW_DEVICE_FAULT, fmt::format("rank {} had a device fault", origin),
+                         origin);
         case TW_INTERRUPTED:
           return Failure(TW_ABORTED, fmt::format("rank {} was interrupted", origin), origin);
         default:

@@ -9,7 +9,7 @@
 
 namespace tilewire {
 
-class Wait final : public cpu::Supervisor {
+class Wait final : public Supervisor {
  public:
   // `matters` says which peers' departures doom this wait.
   Wait(Communicator& comm, Health::Matters matters) : comm_(comm), matters_(std::move(matters)) {}
@@ -29,6 +29,17 @@ class Wait final : public cpu::Supervisor {
   }
 
   void abandon() override { comm_.abort(); }
+
+  // Steps `kernel` to its end on the calling thread. A stop or an interrupt is thrown; false means
+  // that it timed out.
+  template <class Kernel>
+  bool run(Kernel& kernel, int64_t timeout_ns) {
+    cpu::Launch launch = comm_.device().solo(*this, timeout_ns);
+    cpu::Core core(launch, 0, nullptr);
+    const kernels::Ending ending = kernels::run(core, kernel, timeout_ns);
+    if (ending == kernels::Ending::kStopped || interrupted_) throw give_up();
+    return ending == kernels::Ending::kDone;
+  }
 
   // An interrupt fails the call even if the wait then ended well: the caller has an error pending.
   [[nodiscard]] bool interrupted() const { return interrupted_; }

@@ -1,5 +1,6 @@
 #include "comm/window.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -15,36 +16,32 @@ constexpr int kMaxSignals = 1024;
 
 Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size_t bytes,
                int signals)
-    : comm_(comm), bytes_(bytes) {
+    : comm_(comm), bytes_(bytes), start_(comm->heritage().settings.counter_start) {
   const Signature signature = call.prepare([&] {
     if (signals < 1 || signals > kMaxSignals) {
       reject("signals is {}, but must be 1 to {}", signals, kMaxSignals);
     }
-    board_ = {comm->link().size(), static_cast<uint32_t>(signals) + 1};
-    const uint64_t start = comm->heritage().settings.counter_start;
-    sent_.assign(size_t{board_.ranks} * board_.signals, start);
-
-    block_ = comm->arena().allocate(bytes > SIZE_MAX / 2 ? bytes : board_.bytes() + bytes);
+    layout_ = {comm->link().size(), static_cast<uint32_t>(signals) + 1};
+    block_ = comm->arena().allocate(bytes > SIZE_MAX / 2 ? bytes : layout_.data() + bytes);
+    std::fill_n(kernels::at<uint64_t>(block_.data(), 0), layout_.data() / sizeof(uint64_t), start_);
     std::memset(data(), 0, bytes);
-    for (size_t word = 0; word < board_.bytes(); word += kernels::kLineBytes) {
-      *kernels::at<uint64_t>(block_.data(), word) = start;
-    }
     return Signature(fmt::format("window(bytes={}, signals={})", bytes, signals));
   });
-  offsets_ = call.all_gather(signature, block_.offset());
+  offsets_ = call.all_gather(signature, uint64_t{block_.offset()});
 }
 
 Window::~Window() {
   const std::shared_ptr<Communicator> comm = comm_.lock();
   if (!comm) {
-    if (board_.ranks > 1) block_.abandon();
+    if (layout_.ranks > 1) block_.abandon();
     return;
   }
-  for (uint32_t peer = 0; peer < board_.ranks; ++peer) raise(*comm, peer, farewell());
-  const auto said_farewell = [counters = block_.data(), board = board_, signal = farewell(),
-                              start = comm->heritage().settings.counter_start](int peer) {
+  for (uint32_t peer = 0; peer < layout_.ranks; ++peer) raise(*comm, peer, farewell());
+  const auto said_farewell = [counters = block_.data(), layout = layout_, signal = farewell(),
+                              start = start_](int peer) {
     // Pairs with the release in raise: the peer's last put has landed.
-    return cpu::Core::acquire(kernels::at<uint64_t>(counters, board.word(peer, signal))) != start;
+    return cpu::Core::acquire(kernels::at<uint64_t>(counters, layout.received(peer, signal))) !=
+           start;
   };
   try {
     comm->retire(block_, said_farewell);
@@ -60,8 +57,8 @@ std::shared_ptr<Communicator> Window::open_comm() const {
 }
 
 void Window::check_peer(int peer) const {
-  if (peer < 0 || std::cmp_greater_equal(peer, board_.ranks)) {
-    reject("peer is {}, but the ranks run from 0 to {}", peer, board_.ranks - 1);
+  if (peer < 0 || std::cmp_greater_equal(peer, layout_.ranks)) {
+    reject("peer is {}, but the ranks run from 0 to {}", peer, layout_.ranks - 1);
   }
 }
 
@@ -87,7 +84,7 @@ char* Window::locate(Communicator& comm, int peer, size_t offset, const void* lo
     reject("{} bytes at offset {} do not fit in a window of {} bytes", bytes, offset, bytes_);
   }
   if (local == nullptr && bytes != 0) reject("the local address is NULL");
-  return comm.link().direct(peer, offsets_[peer] + board_.bytes() + offset);
+  return comm.link().direct(peer, offsets_[peer] + layout_.data() + offset);
 }
 
 void Window::put(int peer, size_t offset, const void* source, size_t bytes) {
@@ -116,13 +113,8 @@ void Window::put_signal(int peer, size_t offset, const void* source, size_t byte
 void Window::raise(Communicator& comm, uint32_t peer, uint32_t signal) {
   cpu::Launch launch;
   cpu::Core core(launch, 0, nullptr);
-  const shm::Link& link = comm.link();
-  {
-    const std::scoped_lock lock(sent_mutex_);
-    link.signal(core, peer, offsets_[peer] + board_.word(link.rank(), signal),
-                ++sent_[(size_t{peer} * board_.signals) + signal]);
-  }
-  link.wake(core, {peer, peer + 1});
+  const std::scoped_lock lock(sent_mutex_);
+  kernels::Window(comm.link(), view()).signal(core, peer, signal);
 }
 
 uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) {
@@ -139,13 +131,9 @@ uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) 
     return exit == Health::Exit::kDied || self.health().alone();
   });
   const auto first = static_cast<uint32_t>(any ? 0 : peer);
-  kernels::AwaitSignals kernel(block_.data(), board_, {first, any ? board_.ranks : first + 1},
-                               signal, comm->heritage().settings.counter_start, count);
-  cpu::Launch launch = comm->device().solo(wait, timeout_ns);
-  cpu::Core core(launch, 0, nullptr);
-  const kernels::Ending ending = kernels::run(core, kernel, timeout_ns);
-  if (ending == kernels::Ending::kStopped || wait.interrupted()) throw wait.give_up();
-  if (ending == kernels::Ending::kTimedOut) {
+  kernels::AwaitSignals kernel(kernels::Window(comm->link(), view()),
+                               {first, any ? layout_.ranks : first + 1}, signal, count);
+  if (!wait.run(kernel, timeout_ns)) {
     fail(TW_TIMEOUT, "rank {} timed out ({:g} s): signal {} from {} has reached {} of {}",
          comm->rank(), Patience{timeout_ns}.seconds(), signal,
          any ? "all ranks" : name_ranks({peer}), kernel.seen(), count);

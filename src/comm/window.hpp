@@ -9,7 +9,7 @@
 
 #include "comm/collective.hpp"
 #include "comm/communicator.hpp"
-#include "tilewire/kernels/signals.hpp"
+#include "tilewire/kernels/window.hpp"
 #include "transports/shm/arena.hpp"
 
 namespace tilewire {
@@ -25,7 +25,8 @@ class Window {
   ~Window();
 
   [[nodiscard]] const shm::Block& block() const { return block_; }
-  [[nodiscard]] char* data() const { return block_.data() + board_.bytes(); }
+  [[nodiscard]] char* data() const { return block_.data() + layout_.data(); }
+  [[nodiscard]] tw_window_view view() const { return {offsets_.data(), start_, layout_.signals}; }
 
   void put(int peer, size_t offset, const void* source, size_t bytes);
   void get(int peer, size_t offset, void* target, size_t bytes);
@@ -35,7 +36,7 @@ class Window {
 
  private:
   // The last counter is not the caller's: it says that its writer has destroyed the window.
-  [[nodiscard]] uint32_t farewell() const { return board_.signals - 1; }
+  [[nodiscard]] uint32_t farewell() const { return layout_.signals - 1; }
 
   [[nodiscard]] std::shared_ptr<Communicator> open_comm() const;
   [[nodiscard]] std::shared_ptr<Communicator> reach(int peer) const;
@@ -47,12 +48,11 @@ class Window {
 
   std::weak_ptr<Communicator> comm_;  // Weak, so that closing frees it whatever windows remain.
   size_t bytes_;
-  kernels::SignalBoard board_{};
+  uint64_t start_;
+  kernels::WindowLayout layout_{};
   shm::Block block_;
-  std::vector<size_t> offsets_;  // of each rank's block
-
-  std::mutex sent_mutex_;       // Makes this rank's threads one writer.
-  std::vector<uint64_t> sent_;  // [peer, signal]
+  std::vector<uint64_t> offsets_;  // of each rank's block
+  std::mutex sent_mutex_;          // Makes this rank's threads one writer.
 };
 
 }  // namespace tilewire

@@ -7,7 +7,7 @@
 #include "tilewire/kernels/gather.hpp"
 #include "tilewire/kernels/link.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
-#include "tilewire/kernels/signals.hpp"
+#include "tilewire/kernels/window.hpp"
 
 namespace tilewire::kernels {
 
@@ -22,23 +22,26 @@ class BlockCore : public SerialOps {
   __device__ void* scratch() const { return scratch_; }
 
   template <class T>
-  __device__ T load(const T* source) const {
+  __device__ T load(const T* source, Place = {}) const {
     return *source;
   }
   template <class T>
-  __device__ void store(T* target, T value) const {
+  __device__ void store(T* target, T value, Place = {}) const {
     *target = value;
   }
-  // Kernels name the partner of each of these three where they use it.
-  __device__ uint64_t acquire(const uint64_t* word) const {
+  // Kernels name the partner of each of these four where they use it.
+  __device__ uint64_t acquire(const uint64_t* word, Place = {}) const {
     return Word(*const_cast<uint64_t*>(word)).load(cuda::memory_order_acquire);
   }
-  __device__ void release(uint64_t* word, uint64_t value) const {
+  __device__ bool reached(const uint64_t* word, uint64_t value, Place = {}) const {
+    return acquire(word) >= value;
+  }
+  __device__ void release(uint64_t* word, uint64_t value, Place = {}) const {
     Word(*word).store(value, cuda::memory_order_release);
   }
   __device__ void finish_loads() const { __threadfence_system(); }
-  __device__ void write_back(const void*, size_t) const {}
-  __device__ void invalidate(const void*, size_t) const {}
+  __device__ void write_back(const void*, size_t, Place = {}) const {}
+  __device__ void invalidate(const void*, size_t, Place = {}) const {}
 
   // The release pairs with the acquire in all_arrived.
   __device__ void arrive() { release(arrivals_ + index(), ++barriers_); }
@@ -71,12 +74,13 @@ __global__ void launch(DirectLink link, typename Kernel::Args args, char* shared
   ending[blockIdx.x] = run(core, kernel, timeout_ns);
 }
 
-__global__ void put_signal_and_wait(DirectLink link, SignalBoard board, uint64_t* words,
+__global__ void put_signal_and_wait(DirectLink link, tw_window_view view, uint64_t* words,
                                     Ending* ending) {
   BlockCore core(nullptr, words + 1, words);
-  link.put(core, 1, board.bytes(), words, sizeof(*words));
-  link.signal(core, 1, board.word(link.rank(), 0), 1);
-  AwaitSignals wait(link.direct(link.rank(), 0), board, {1, 2}, 0, 0, 1);
+  const Window window(link, view);
+  window.put(core, 1, 0, words, sizeof(*words));
+  window.signal(core, 1, 0);
+  AwaitSignals wait(window, {1, 2}, 0, 1);
   *ending = run(core, wait, 1'000'000);
 }
 

@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "tilewire/host/coherent.hpp"
 #include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/link.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
@@ -24,7 +25,7 @@ class Memory {
   std::vector<uint64_t> words_;
 };
 
-class ScheduledCore : public kernels::SerialOps {
+class ScheduledCore : public kernels::SerialOps, public host::CoherentOps {
  public:
   ScheduledCore(std::vector<uint64_t>& arrivals, uint32_t index, size_t scratch_bytes)
       : arrivals_(arrivals), index_(index), scratch_(scratch_bytes) {}
@@ -32,20 +33,6 @@ class ScheduledCore : public kernels::SerialOps {
   [[nodiscard]] uint32_t index() const { return index_; }
   [[nodiscard]] uint32_t count() const { return arrivals_.size(); }
   void* scratch() { return scratch_.data(); }
-
-  template <class T>
-  static T load(const T* source) {
-    return *source;
-  }
-  template <class T>
-  static void store(T* target, T value) {
-    *target = value;
-  }
-  static uint64_t acquire(const uint64_t* word) { return *word; }
-  static void release(uint64_t* word, uint64_t value) { *word = value; }
-  static void finish_loads() {}
-  static void write_back(const void* /*data*/, size_t /*bytes*/) {}
-  static void invalidate(const void* /*data*/, size_t /*bytes*/) {}
 
   void arrive() { ++arrivals_[index_]; }
   [[nodiscard]] bool all_arrived() const {

@@ -8,17 +8,21 @@
 //   now_ns()                      a monotonic clock
 //   scratch()                     private memory, 64-byte aligned, as large as the kernel asks
 //   load(p), store(p, v)          plain accesses, through the core's cache
+//   write_back(p, n)              publishes plain stores, in whole lines; empty on a CPU
+//   invalidate(p, n)              makes later loads see what is published by now; empty on a CPU
 //   acquire(w), release(w, v)     ordered accesses to a 64-bit control word, past the cache
+//   reached(w, v)                 acquire(w) >= v: the form of every wait
 //   finish_loads()                keeps earlier loads, bulk ones too, ahead of later ones
-//   write_back(p, n)              makes plain stores visible; empty where caches are coherent
-//   invalidate(p, n)              drops cached lines; empty where caches are coherent
 //   arrive(), all_arrived()       a barrier among the rank's cores, which only the leader polls
 //   stopped(), idle(ns), busy()   for run(): whether to give up, and how to pass the time
 //   bulk operations               those of SerialOps, which states what each computes
 //
-// A bulk operation sees its own core's plain stores and everything that others have published.
-// Those that write rows (copy, fan_out, sum) may run on until drain(), which also publishes them.
-// They have read their lists of targets and terms when they return.
+// Bulk operations go past the cache too, and write exactly their bytes: write_back comes before one
+// reads plain stores, and invalidate before plain loads of what one wrote. Scratch needs neither.
+// Those that write rows (copy, fan_out, sum) may run on, in any order, until drain(). They have
+// read their lists of targets and terms when they return.
+//
+// Accesses and copy() take a Place as an optional last argument.
 #pragma once
 
 #include <stddef.h>
@@ -38,6 +42,10 @@
 #ifndef TW_GLOBAL
 #define TW_GLOBAL
 #endif
+// As a default argument: the caller's Place.
+#ifndef TW_HERE
+#define TW_HERE {__builtin_FILE(), __builtin_LINE()}
+#endif
 
 namespace tilewire::kernels {
 
@@ -45,6 +53,13 @@ inline constexpr size_t kLineBytes = 64;
 
 // A kernel's step() never blocks, so one core can interleave several kernels.
 enum class Step : uint8_t { kBlocked, kAdvanced, kDone };
+
+// A line of a kernel's source. Only the simulator looks at it, to report a fault or to drop a step.
+// A helper passes its caller's on, so that each use of it is told apart.
+struct Place {
+  const char* file;
+  int line;
+};
 
 // When a written row will be read: rows for later may bypass the cache.
 enum class Use : uint8_t { kSoon, kLater };

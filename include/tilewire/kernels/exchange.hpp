@@ -46,7 +46,7 @@ class Exchange {
   // Begins or continues an exchange; true once it is complete. The leader calls `compose` for the
   // Notice, once all of this rank's cores have arrived.
   template <class Core, class Compose>
-  TW_FN bool advance(Core& core, Compose compose) {
+  TW_FN bool advance(Core& core, Compose compose, Place place = TW_HERE) {
     if (phase_ == Phase::kIdle) {
       core.drain();
       core.arrive();
@@ -61,7 +61,7 @@ class Exchange {
     }
     for (; received_ < link_.size(); ++received_) {
       // Pairs with the signal in post: the notice, and all that the source's cores wrote before.
-      if (core.acquire(slot<uint64_t>(received_, 0)) != sequence_) return false;
+      if (!core.reached(slot<uint64_t>(received_, 0), sequence_, place)) return false;
     }
     phase_ = Phase::kIdle;
     return true;
@@ -69,8 +69,8 @@ class Exchange {
 
   // An exchange with no body.
   template <class Core>
-  TW_FN bool barrier(Core& core, uint64_t signature) {
-    return advance(core, [signature] { return Notice{signature, nullptr, 0}; });
+  TW_FN bool barrier(Core& core, uint64_t signature, Place place = TW_HERE) {
+    return advance(core, [signature] { return Notice{signature, nullptr, 0}; }, place);
   }
 
   // Whether every notice of the completed exchange carries `signature`.

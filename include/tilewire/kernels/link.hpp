@@ -27,14 +27,14 @@ class DirectLink {
 
   template <class Core>
   TW_FN void put(Core& core, uint32_t peer, size_t offset, const TW_GLOBAL void* source,
-                 size_t bytes) const {
-    core.copy(direct(peer, offset), source, bytes);
+                 size_t bytes, Place place = TW_HERE) const {
+    core.copy(direct(peer, offset), source, bytes, place);
   }
 
   template <class Core>
   TW_FN void signal(Core& core, uint32_t peer, size_t offset, uint64_t value) const {
     core.drain();
-    // Pairs with the acquire of whoever waits on this word: Exchange::advance, AwaitSignals::step.
+    // Pairs with the acquire of whoever waits on this word: Exchange::advance, Window::arrived.
     core.release(direct<uint64_t>(peer, offset), value);
   }
 

@@ -14,7 +14,8 @@ namespace tilewire::kernels {
 inline constexpr uint32_t kNoBadRoute = UINT32_MAX;
 
 struct SerialOps {
-  TW_FN static void copy(TW_GLOBAL void* target, const TW_GLOBAL void* source, size_t bytes) {
+  TW_FN static void copy(TW_GLOBAL void* target, const TW_GLOBAL void* source, size_t bytes,
+                         Place /*place*/ = {}) {
     memcpy(target, source, bytes);
   }
 
@@ -44,7 +45,7 @@ struct SerialOps {
 
   TW_FN static void drain() {}
 
-  // The operations below are for planning. Their results can be loaded at once, as plain stores.
+  // The operations below are for planning. They are complete when they return.
 
   TW_FN static void zero(TW_GLOBAL uint32_t* values, uint32_t count) {
     memset(values, 0, count * sizeof(uint32_t));

@@ -12,27 +12,15 @@
 
 #include "base/bell.hpp"
 #include "base/patience.hpp"
+#include "base/supervisor.hpp"
 #include "devices/cpu/budget.hpp"
 #include "devices/cpu/float_mode.hpp"
 #include "devices/cpu/rows.hpp"
+#include "tilewire/host/coherent.hpp"
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
 
 namespace tilewire::cpu {
-
-// Decides when a waiting core gives up.
-class Supervisor {
- public:
-  // Asked at every poll, by every core.
-  virtual bool stopped(bool leader) = 0;
-  // Called on the leader after each sleep.
-  virtual void woke() = 0;
-  // Makes stopped() hold, because the leader is unwinding.
-  virtual void abandon() = 0;
-
- protected:
-  ~Supervisor() = default;
-};
 
 // What the cores of one launch share.
 struct Launch {
@@ -46,7 +34,7 @@ struct Launch {
   std::atomic<uint64_t> arrivals{0};
 };
 
-class Core : public kernels::SerialOps {
+class Core : public kernels::SerialOps, public host::CoherentOps {
  public:
   Core(Launch& launch, uint32_t index, void* scratch)
       : launch_(launch), index_(index), count_(launch.cores), scratch_(scratch) {}
@@ -61,24 +49,6 @@ class Core : public kernels::SerialOps {
   [[nodiscard]] uint32_t count() const { return count_; }
   [[nodiscard]] void* scratch() const { return scratch_; }
   static int64_t now_ns() { return tilewire::now_ns(); }
-
-  template <class T>
-  static T load(const T* source) {
-    return *source;
-  }
-  template <class T>
-  static void store(T* target, T value) {
-    *target = value;
-  }
-  // Kernels name the partner of each of these three where they use it.
-  static uint64_t acquire(const uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
-  // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes it
-  static void release(uint64_t* word, uint64_t value) {
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
-  }
-  static void finish_loads() { std::atomic_thread_fence(std::memory_order_acquire); }
-  static void write_back(const void* /*data*/, size_t /*bytes*/) {}
-  static void invalidate(const void* /*data*/, size_t /*bytes*/) {}
 
   void arrive() {
     if (index_ == 0) {
@@ -95,7 +65,7 @@ class Core : public kernels::SerialOps {
     return launch_.arrivals.load(std::memory_order_acquire) == awaited_arrivals_;
   }
 
-  static void copy(void* target, const void* source, size_t bytes) {
+  static void copy(void* target, const void* source, size_t bytes, Place /*place*/ = {}) {
     // Past the size of a core's own cache, memcpy changes to stores that read each line first.
     constexpr size_t kPieceBytes = size_t{128} << 10;
     for (size_t done = 0; done < bytes; done += kPieceBytes) {
