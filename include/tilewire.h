@@ -9,7 +9,7 @@
  *           one thread at a time. If the ranks disagree, or one has a bad argument, the call fails
  *           on all of them and the communicator stays usable. Other calls are local and
  *           thread-safe.
- * Inputs    When a call returns, its inputs may be changed or freed.
+ * Inputs    When a call returns, its inputs may be changed or freed, but for what tw_copy copies.
  * Structs   A struct that starts with `struct_size` can grow: zero it, then set that to its sizeof.
  */
 #ifndef TILEWIRE_H_
@@ -33,6 +33,7 @@ typedef struct tw_buffer { uint64_t id; } tw_buffer; /* Keeps a block of shared 
 typedef struct tw_window { uint64_t id; } tw_window; /* Symmetric memory and its signals. */
 typedef struct tw_ep { uint64_t id; } tw_ep;         /* The shape and placement of an MoE layer. */
 typedef struct tw_plan { uint64_t id; } tw_plan;     /* Where one dispatch sent its tokens. */
+typedef struct tw_event { uint64_t id; } tw_event;   /* The end of a batch of copies. */
 /* clang-format on */
 
 /* ---- Errors and facts ------------------------------------------------------------------------ */
@@ -109,8 +110,9 @@ typedef struct tw_init_options {
 /* Collective: joins the other ranks. `options` may be NULL. Ranks may be threads of one process. */
 TW_API tw_status tw_init(const tw_init_options* options, tw_comm* comm);
 
-/* Leaves, without waiting for anyone. Buffers stay valid until they are freed. A call that another
- * thread has in progress ends with TW_ABORTED. */
+/* Finishes this rank's copies and leaves, without waiting for anyone. Buffers stay valid until they
+ * are freed. A call that another thread has in progress ends with TW_ABORTED. If the copy engine
+ * cannot be released, this fails and keeps the handle, so that it can be repeated. */
 TW_API tw_status tw_close(tw_comm comm);
 
 typedef struct tw_comm_info {
@@ -193,6 +195,69 @@ TW_API tw_status tw_put_signal(tw_window window, int peer, size_t offset, const 
  */
 TW_API tw_status tw_wait(tw_window window, int peer, int signal, uint64_t count, int64_t timeout_ms,
                          uint64_t* seen);
+
+/* ---- Asynchronous copies --------------------------------------------------------------------- */
+
+/* One side of a copy: an address on this rank, or a place in `peer`'s part of a window. */
+typedef struct tw_location {
+  void* address;
+  tw_window window;
+  int peer;
+  size_t offset;
+} tw_location;
+
+static inline tw_location tw_at_address(const void* address) {
+  const tw_location location = {(void*)address, {0}, 0, 0};
+  return location;
+}
+
+static inline tw_location tw_in_window(tw_window window, int peer, size_t offset) {
+  const tw_location location = {NULL, window, peer, offset};
+  return location;
+}
+
+/* Any length and alignment. The two sides must not overlap. */
+typedef struct tw_transfer {
+  tw_location target;
+  tw_location source;
+  size_t bytes;
+} tw_transfer;
+
+/* Starts `count` copies, which run in order after this thread's earlier ones on `comm`. Blocks only
+ * while the engine's ring is full. `event` may be NULL.
+ *
+ * A copy has *ended* once a test or a wait says so of its event or a later one of its thread, or
+ * tw_copy_engine_stop or tw_close succeeds. Until then, keep its addresses valid and its source
+ * unchanged; its windows keep themselves. A signal or barrier publishes only copies that have
+ * ended: wait for the event, then signal. A call that fails has started nothing, unless it broke
+ * the communicator. */
+TW_API tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_event* event);
+
+/* Stores whether the event's copies have ended. If the rank has no core to spare for the engine,
+ * a thread's copies advance only in this call and the next, and while its ring is full. */
+TW_API tw_status tw_event_test(tw_event event, int* ended);
+
+/* Waits until they have. A `timeout_ms` of 0 means the communicator's. A timeout here breaks
+ * nothing, and after any failure the copies go on. */
+TW_API tw_status tw_event_wait(tw_event event, int64_t timeout_ms);
+
+/* Neither waits nor cancels. */
+TW_API tw_status tw_event_destroy(tw_event event);
+
+typedef struct tw_copy_engine_info {
+  size_t struct_size;
+  const char* engine; /* Static: "thread", "waiter", "sim", or "none" if copies are plain ones. */
+  tw_copy_view view;  /* For kernels. Valid until tw_copy_engine_stop or tw_close. */
+  char reason[256];   /* Why there is no engine; otherwise empty. */
+} tw_copy_engine_info;
+
+/* Starts and tests the communicator's engine, as its first copy would, and describes it. An engine
+ * that fails is no error: copies are then made at once by whoever submits them. */
+TW_API tw_status tw_copy_engine_start(tw_comm comm, tw_copy_engine_info* info);
+
+/* Finishes all copies and releases the engine; the next need starts a new one. No kernel may be
+ * using it. A failure keeps what could not be released, and the call can be repeated. */
+TW_API tw_status tw_copy_engine_stop(tw_comm comm);
 
 /* ---- Expert parallelism ---------------------------------------------------------------------- */
 

@@ -13,6 +13,8 @@
 #include "tilewire.h"
 
 namespace tilewire {
+// Keeps these names apart from the library's own in a program that links its objects.
+inline namespace owners {
 
 class Error : public std::runtime_error {
  public:
@@ -61,6 +63,13 @@ class Owned {
     if (handle_.id != 0) Release(std::exchange(handle_, {}));
   }
 
+ protected:
+  // Unlike reset(), throws if the release fails, and then still owns the handle.
+  void release() {
+    throw_if_failed(Release(handle_));
+    handle_ = {};
+  }
+
  private:
   Handle handle_{};
 };
@@ -79,6 +88,21 @@ class Buffer : public Owned<tw_buffer, tw_free> {
   void* data_ = nullptr;
 };
 
+// Destroying it neither waits nor cancels.
+class Event : public Owned<tw_event, tw_event_destroy> {
+ public:
+  using Owned::Owned;
+
+  [[nodiscard]] bool test() const {
+    int ended = 0;
+    throw_if_failed(tw_event_test(handle(), &ended));
+    return ended != 0;
+  }
+  void wait(std::chrono::milliseconds timeout = {}) const {
+    throw_if_failed(tw_event_wait(handle(), timeout.count()));
+  }
+};
+
 class Window : public Owned<tw_window, tw_window_destroy> {
  public:
   using Owned::Owned;
@@ -89,6 +113,10 @@ class Window : public Owned<tw_window, tw_window_destroy> {
     void* data = nullptr;
     throw_if_failed(tw_window_data(handle(), nullptr, &data));
     return static_cast<T*>(data);
+  }
+  // One side of a Comm::copy.
+  [[nodiscard]] tw_location at(int peer, size_t offset = 0) const {
+    return tw_in_window(handle(), peer, offset);
   }
   void put(int peer, size_t offset, const void* source, size_t bytes) const {
     throw_if_failed(tw_put(handle(), peer, offset, source, bytes));
@@ -128,7 +156,7 @@ class Comm : public Owned<tw_comm, tw_close> {
   void abort() const { throw_if_failed(tw_abort(handle())); }
   void check() const { throw_if_failed(tw_check(handle())); }
   void trim() const { throw_if_failed(tw_trim(handle())); }
-  void close() noexcept { reset(); }
+  void close() { release(); }
 
   // Empty (false) for a negative color.
   [[nodiscard]] Comm split(int color, int key = 0) const {
@@ -147,6 +175,31 @@ class Comm : public Owned<tw_comm, tw_close> {
     throw_if_failed(tw_window_create(handle(), bytes, signals, &window));
     return Window(window);
   }
+
+  [[nodiscard]] Event copy(const tw_transfer* transfers, size_t count) const {
+    tw_event event{};
+    throw_if_failed(tw_copy(handle(), transfers, count, &event));
+    return Event(event);
+  }
+  // Each side is an address or a Window::at.
+  template <class Target, class Source>
+  [[nodiscard]] Event copy(const Target& target, const Source& source, size_t bytes) const {
+    const tw_transfer transfer{target_at(target), source_at(source), bytes};
+    return copy(&transfer, 1);
+  }
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some callers only start it
+  tw_copy_engine_info start_copy_engine() const {
+    auto info = sized<tw_copy_engine_info>();
+    throw_if_failed(tw_copy_engine_start(handle(), &info));
+    return info;
+  }
+  void stop_copy_engine() const { throw_if_failed(tw_copy_engine_stop(handle())); }
+
+ private:
+  static tw_location target_at(void* address) { return tw_at_address(address); }
+  static tw_location source_at(const void* address) { return tw_at_address(address); }
+  static tw_location target_at(const tw_location& location) { return location; }
+  static tw_location source_at(const tw_location& location) { return location; }
 };
 
 inline tw_unique_id unique_id() {
@@ -233,4 +286,5 @@ class ExpertParallel : public Owned<tw_ep, tw_ep_destroy> {
   tw_comm comm_;
 };
 
+}  // namespace owners
 }  // namespace tilewire

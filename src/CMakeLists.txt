@@ -10,10 +10,12 @@ add_library(tilewire_internal OBJECT
   bootstrap/socket.cpp
   comm/collective.cpp
   comm/communicator.cpp
+  comm/copies.cpp
   comm/health.cpp
   comm/join.cpp
   comm/window.cpp
   devices/cpu/budget.cpp
+  devices/cpu/engine.cpp
   devices/cpu/rows.cpp
   devices/cpu/team.cpp
   ep/combine.cpp
@@ -29,7 +31,7 @@ target_link_libraries(tilewire_internal
 set_source_files_properties(devices/cpu/rows.cpp PROPERTIES COMPILE_DEFINITIONS
   "HWY_WANT_AVX3_DL;HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
-add_library(tilewire SHARED api/comm.cpp api/ep.cpp api/facts.cpp api/window.cpp)
+add_library(tilewire SHARED api/comm.cpp api/copy.cpp api/ep.cpp api/facts.cpp api/window.cpp)
 add_library(tilewire::tilewire ALIAS tilewire)
 target_include_directories(tilewire PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -6,5 +6,6 @@ include(GoogleTest)
 
 add_subdirectory(support)
 add_subdirectory(api)
+add_subdirectory(copy)
 add_subdirectory(install)
 add_subdirectory(kernels)

@@ -18,7 +18,7 @@ typedef TW_ENUM(tw_status) {
   TW_OK = 0,
   TW_INVALID_ARGUMENT = 1, /* In a collective call: on this rank or on any other. */
   TW_MISMATCH = 2,         /* The ranks made different collective calls. */
-  TW_TIMEOUT = 3,          /* Breaks, except in tw_wait. */
+  TW_TIMEOUT = 3,          /* Breaks, except in tw_wait and tw_event_wait. */
   TW_PEER_LOST = 4,        /* Breaks. A rank died, or left before it had done its part. */
   TW_ABORTED = 5,          /* Breaks. A rank called tw_abort, or a peer was interrupted. */
   TW_INTERRUPTED = 6,      /* Breaks. This rank's `interrupted` callback ended a wait. */
@@ -61,6 +61,12 @@ typedef struct tw_window_view {
   uint64_t start;          /* What its counters held at first. */
   uint32_t signals;
 } tw_window_view;
+
+/* A copy engine's channels, as a kernel's argument. tilewire/kernels/copy.hpp reads it. */
+typedef struct tw_copy_view {
+  const void* channels;
+  uint32_t count; /* 0 if there is no engine. */
+} tw_copy_view;
 
 #ifdef __cplusplus
 #define TW_INLINE constexpr

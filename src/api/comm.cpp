@@ -61,7 +61,11 @@ tw_status tw_init(const tw_init_options* options, tw_comm* comm) {
 tw_status tw_close(tw_comm comm) {
   return guard("close", [&] {
     // Other threads' calls may hold it a moment longer, and this ends them.
-    if (const auto closed = handles().comms.release(comm.id)) closed->health().leave();
+    if (const auto closing = handles().comms.releasable(comm.id)) {
+      closing->health().leave();
+      closing->copies().close();  // If this throws, the handle stays for another try.
+    }
+    handles().comms.release(comm.id);
   });
 }
 

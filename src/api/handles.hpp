@@ -10,6 +10,7 @@
 #include "base/error.hpp"
 #include "base/fork.hpp"
 #include "comm/communicator.hpp"
+#include "comm/copies.hpp"
 #include "comm/window.hpp"
 #include "ep/calls.hpp"
 #include "tilewire.h"
@@ -47,6 +48,14 @@ class HandleTable {
              name_);
     }
     return slot.object;
+  }
+
+  // What release() would return.
+  Object releasable(uint64_t id) {
+    if (id == 0) return {};
+    const std::scoped_lock lock(process_mutex());
+    const Slot& slot = find(id);
+    return slot.fork_depth == fork_depth() ? slot.object : Object{};
   }
 
   // Returns the object, for the caller to drop outside the lock. One inherited through a fork is
@@ -94,6 +103,7 @@ struct Handles {
   HandleTable<std::shared_ptr<Window>> windows{3, "window"};
   HandleTable<std::shared_ptr<ep::Layer>> layers{4, "layer (ep)"};
   HandleTable<ep::Plan> plans{5, "dispatch (plan)"};
+  HandleTable<Event> events{6, "event"};
 };
 
 // Never destroyed: other threads may call in while the process exits.

@@ -68,6 +68,12 @@ constexpr auto kSettings = std::to_array<Setting>({
      "Whether a token with several experts on a peer is sent once and copied there: auto, always "
      "or never.",
      false, parse_relay},
+    {"TILEWIRE_COPY_ENGINE", "auto",
+     "Whether an engine makes asynchronous copies: auto, or off for plain copies.", false,
+     [](View value, Settings& s) {
+       s.copy_engine = value == "auto";
+       return s.copy_engine || value == "off";
+     }},
     {"TILEWIRE_MEMORY_LIMIT", "the machine's or the cgroup's memory",
      "Most shared memory for one rank of one communicator, in bytes; K, M, G or T may follow. The "
      "lowest of any rank holds for all.",

@@ -22,6 +22,7 @@ struct Settings {
   std::optional<int64_t> timeout_ms;
   std::optional<int> threads;
   std::optional<bool> relay;
+  bool copy_engine = true;
   std::optional<uint64_t> memory_limit;
   std::optional<uint64_t> cache_limit;
   uint64_t counter_start = 0;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "devices/cpu/engine.hpp"
 #include "tilewire/kernels/control.hpp"
 
 namespace tilewire {
@@ -12,15 +13,20 @@ Communicator::Communicator(Parts parts)
       peer_mappings_(std::move(parts.peer_mappings)),
       arena_(std::move(parts.arena)),
       health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings),
-      device_(heritage_.budget, link_.bell(link_.rank())) {
+      device_(heritage_.budget, link_.bell(link_.rank())),
+      copies_(*this, [this] {
+        return std::make_unique<cpu::Engine>(heritage_.budget, link_.bell(link_.rank()));
+      }) {
   *link_.direct<uint64_t>(link_.rank(), kernels::control::kSequence) =
       heritage_.settings.counter_start;
 }
 
 Communicator::~Communicator() {
   health_.leave();
-  // Release: pairs with the acquire in sweep. Every put holds this object, so all have landed.
-  cpu::Core::release(link_.direct<uint64_t>(link_.rank(), kernels::control::kGone), 1);
+  if (copies_.try_close()) {
+    // Release: pairs with the acquire in sweep. Every put holds this object, so all have landed.
+    cpu::Core::release(link_.direct<uint64_t>(link_.rank(), kernels::control::kGone), 1);
+  }
   sweep();
   for (const Retired& retired : retired_) retired.block.abandon();
   arena_->stop_caching();
@@ -42,6 +48,7 @@ shm::Block Communicator::allocate(size_t bytes) {
 }
 
 void Communicator::trim() {
+  copies_.sweep();
   sweep();
   arena_->trim();
 }

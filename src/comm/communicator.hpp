@@ -10,6 +10,7 @@
 
 #include "base/patience.hpp"
 #include "base/settings.hpp"
+#include "comm/copies.hpp"
 #include "comm/health.hpp"
 #include "devices/cpu/device.hpp"
 #include "transports/shm/arena.hpp"
@@ -48,6 +49,7 @@ class Communicator {
   [[nodiscard]] shm::Arena& arena() const { return *arena_; }
   [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] cpu::Device& device() { return device_; }
+  [[nodiscard]] Copies& copies() { return copies_; }
   // For collective calls only.
   [[nodiscard]] shm::Distance& distance() { return distance_; }
 
@@ -85,6 +87,8 @@ class Communicator {
   std::mutex retired_mutex_;
   std::vector<Retired> retired_;
   std::atomic<bool> any_retired_{false};
+
+  Copies copies_;
 };
 
 }  // namespace tilewire

@@ -12,6 +12,10 @@ namespace {
 
 constexpr int kMaxSignals = 1024;
 
+void check_local(const void* address, size_t bytes) {
+  if (address == nullptr && bytes != 0) reject("the local address is NULL");
+}
+
 }  // namespace
 
 Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size_t bytes,
@@ -78,24 +82,30 @@ std::shared_ptr<Communicator> Window::reach(int peer) const {
   return comm;
 }
 
-char* Window::locate(Communicator& comm, int peer, size_t offset, const void* local,
-                     size_t bytes) const {
+char* Window::locate(Communicator& comm, int peer, size_t offset, size_t bytes) const {
   if (offset > bytes_ || bytes > bytes_ - offset) {
     reject("{} bytes at offset {} do not fit in a window of {} bytes", bytes, offset, bytes_);
   }
-  if (local == nullptr && bytes != 0) reject("the local address is NULL");
   return comm.link().direct(peer, offsets_[peer] + layout_.data() + offset);
+}
+
+char* Window::address(const Communicator& user, int peer, size_t offset, size_t bytes) const {
+  const auto comm = reach(peer);
+  if (comm.get() != &user) reject("the window belongs to another communicator");
+  return locate(*comm, peer, offset, bytes);
 }
 
 void Window::put(int peer, size_t offset, const void* source, size_t bytes) {
   const auto comm = reach(peer);
-  char* target = locate(*comm, peer, offset, source, bytes);
+  char* target = locate(*comm, peer, offset, bytes);
+  check_local(source, bytes);
   if (bytes != 0) std::memmove(target, source, bytes);  // A rank may put within its own part.
 }
 
 void Window::get(int peer, size_t offset, void* target, size_t bytes) {
   const auto comm = reach(peer);
-  const char* source = locate(*comm, peer, offset, target, bytes);
+  const char* source = locate(*comm, peer, offset, bytes);
+  check_local(target, bytes);
   if (bytes != 0) std::memmove(target, source, bytes);
 }
 

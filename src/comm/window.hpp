@@ -28,6 +28,10 @@ class Window {
   [[nodiscard]] char* data() const { return block_.data() + layout_.data(); }
   [[nodiscard]] tw_window_view view() const { return {offsets_.data(), start_, layout_.signals}; }
 
+  // Where `bytes` at `offset` of `peer`'s part lie, for a copy of `user`'s. Fails as put does.
+  [[nodiscard]] char* address(const Communicator& user, int peer, size_t offset,
+                              size_t bytes) const;
+
   void put(int peer, size_t offset, const void* source, size_t bytes);
   void get(int peer, size_t offset, void* target, size_t bytes);
   void signal(int peer, int signal);
@@ -42,8 +46,7 @@ class Window {
   [[nodiscard]] std::shared_ptr<Communicator> reach(int peer) const;
   void check_peer(int peer) const;
   void check_signal(int signal) const;
-  [[nodiscard]] char* locate(Communicator& comm, int peer, size_t offset, const void* local,
-                             size_t bytes) const;
+  [[nodiscard]] char* locate(Communicator& comm, int peer, size_t offset, size_t bytes) const;
   void raise(Communicator& comm, uint32_t peer, uint32_t signal);
 
   std::weak_ptr<Communicator> comm_;  // Weak, so that closing frees it whatever windows remain.

@@ -3,6 +3,7 @@
 #include <cuda/atomic>
 
 #include "tilewire/kernels/combine.hpp"
+#include "tilewire/kernels/copy.hpp"
 #include "tilewire/kernels/dispatch.hpp"
 #include "tilewire/kernels/gather.hpp"
 #include "tilewire/kernels/link.hpp"
@@ -83,6 +84,26 @@ __global__ void put_signal_and_wait(DirectLink link, tw_window_view view, uint64
   AwaitSignals wait(window, {1, 2}, 0, 1);
   *ending = run(core, wait, 1'000'000);
 }
+
+template <class Format>
+struct EngineCore : BlockCore {
+  using CopyFormat = Format;
+  using BlockCore::BlockCore;
+
+  __device__ void doorbell(void* doorbell, uint32_t value, Place = {}) const {
+    *static_cast<volatile uint32_t*>(doorbell) = value;
+  }
+  __device__ bool assist(void*) const { return false; }
+};
+
+template <class Format>
+__global__ void start_copy(tw_copy_view view, Copy copy, uint64_t* words, bool* ended) {
+  EngineCore<Format> core(nullptr, words + 1, words);
+  CopyEvent event;
+  *ended = CopyChannel(view, core.index()).submit(core, copy, event) && event.done(core);
+}
+template __global__ void start_copy<CpuFormat>(tw_copy_view, Copy, uint64_t*, bool*);
+template __global__ void start_copy<Ascend950Format>(tw_copy_view, Copy, uint64_t*, bool*);
 
 void* const kInstances[] = {reinterpret_cast<void*>(launch<Gather<DirectLink>>),
                             reinterpret_cast<void*>(launch<Dispatch<DirectLink>>),

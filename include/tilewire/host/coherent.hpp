@@ -2,11 +2,12 @@
 // coherent.
 #pragma once
 
+#include "tilewire/host/doorbell.hpp"
 #include "tilewire/kernels/core.hpp"
 
 namespace tilewire::host {
 
-struct CoherentOps {
+struct CoherentOps : DoorbellOps {
   using Place = kernels::Place;
 
   template <class T>

@@ -15,6 +15,10 @@
 //   finish_loads()                keeps earlier loads, bulk ones too, ahead of later ones
 //   arrive(), all_arrived()       a barrier among the rank's cores, which only the leader polls
 //   stopped(), idle(ns), busy()   for run(): whether to give up, and how to pass the time
+//   doorbell(d, v)                gives an engine its ring's new tail, after earlier write-backs
+//   assist(d)                     does some of that ring's work if its engine has no core of its
+//                                 own, and says whether it did; whoever polls a record calls it
+//   CopyFormat                    its copy engine's entries: see copy_formats.hpp
 //   bulk operations               those of SerialOps, which states what each computes
 //
 // Bulk operations go past the cache too, and write exactly their bytes: write_back comes before one
@@ -22,7 +26,7 @@
 // Those that write rows (copy, fan_out, sum) may run on, in any order, until drain(). They have
 // read their lists of targets and terms when they return.
 //
-// Accesses and copy() take a Place as an optional last argument.
+// Accesses, doorbell() and copy() take a Place as an optional last argument.
 #pragma once
 
 #include <stddef.h>
