@@ -8,6 +8,7 @@ find_package(nanobind 3.1 CONFIG REQUIRED)
 nanobind_add_module(tilewire_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tilewire
   ext/arrays.cpp
   ext/communicator.cpp
+  ext/copy.cpp
   ext/dlpack.cpp
   ext/errors.cpp
   ext/expert_parallel.cpp

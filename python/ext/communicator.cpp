@@ -24,6 +24,15 @@ std::unordered_set<Communicator*>& open_communicators() {
   return *open;
 }
 
+tw_status try_close(Comm& comm) {
+  try {
+    comm.close();
+    return TW_OK;
+  } catch (const Error& error) {
+    return error.status();
+  }
+}
+
 void close_all() {
   // close() lets other threads run, so no iterator is kept across it.
   while (!open_communicators().empty()) (*open_communicators().begin())->close();
@@ -87,7 +96,10 @@ Communicator::Communicator(Comm comm)
 }
 
 // No call can be in progress, so closing with the GIL held waits for nobody.
-Communicator::~Communicator() { open_communicators().erase(this); }
+Communicator::~Communicator() {
+  open_communicators().erase(this);
+  if (try_close(comm_) != TW_OK) in_flight_.abandon();
+}
 
 tw_comm Communicator::handle(const char* call) const {
   if (closed()) refuse("{}: the communicator is closed", call);
@@ -97,11 +109,14 @@ tw_comm Communicator::handle(const char* call) const {
 void Communicator::close() {
   open_communicators().erase(this);
   Comm closing = std::move(comm_);
+  InFlight ending;
+  ending.take_over(in_flight_);
   // A thread that waits on this communicator may need the GIL before it can leave.
-  without_gil([&] {
-    closing.close();
-    return TW_OK;
-  });
+  const tw_status status = without_gil([&] { return try_close(closing); });
+  if (status == TW_OK) return;
+  comm_ = std::move(closing);
+  in_flight_.take_over(ending);
+  raise_if_failed(status);
 }
 
 Buffer Communicator::allocate(std::span<const int64_t> shape, int64_t item_bytes) const {
@@ -157,7 +172,8 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
       .def("empty", empty, "shape"_a.none(), "dtype"_a.none(),
            "An uninitialised array that peers on this host read directly. Not collective.\n\n"
            "It is a torch tensor if dtype is a torch type, and a NumPy array otherwise.")
-      .def("close", &Communicator::close, "Leave, without waiting. Results stay valid.")
+      .def("close", &Communicator::close,
+           "Finish this rank's copies and leave, waiting for no peer. Results stay valid.")
       .def("__enter__", [](nb::handle_t<Communicator> self) { return nb::borrow(self); })
       .def("__exit__", [](Communicator& self, const nb::args&) { self.close(); })
       .def("__repr__", repr);

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "errors.hpp"
+#include "in_flight.hpp"
 
 namespace tilewire::python {
 
@@ -22,6 +23,7 @@ class Communicator {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool closed() const { return !comm_; }
   void close();
+  [[nodiscard]] InFlight& in_flight() { return in_flight_; }
 
   // Shared memory for a C-contiguous array.
   [[nodiscard]] Buffer allocate(std::span<const int64_t> shape, int64_t item_bytes) const;
@@ -36,6 +38,7 @@ class Communicator {
   Comm comm_;
   int rank_;
   int size_;
+  InFlight in_flight_;
 };
 
 // Binds a collective call of `Self`, which has a communicator(). Its parameters must all be handles

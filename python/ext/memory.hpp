@@ -32,6 +32,15 @@ struct View {
     for (const int64_t extent : shape) total *= extent;
     return total;
   }
+  // In C order.
+  [[nodiscard]] bool contiguous() const {
+    int64_t expected = item_bytes;
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      if (shape[axis] != 1 && stride_bytes(axis) != expected) return bytes() == 0;
+      expected *= shape[axis];
+    }
+    return true;
+  }
 };
 
 // The memory of a result. Destroying it needs no GIL, so any thread may drop the last view.

@@ -7,6 +7,7 @@
 
 #include "arrays.hpp"
 #include "bindings.hpp"
+#include "copy.hpp"
 #include "numpy.hpp"
 #include "scalars.hpp"
 #include "waiting.hpp"
@@ -19,15 +20,6 @@ using nb::literals::operator""_a;
 // A shorter copy keeps the GIL: it ends sooner than another thread would hand the GIL back.
 constexpr size_t kLongCopyBytes = 64 * 1024;
 
-bool is_contiguous(const View& view) {
-  int64_t expected = view.item_bytes;
-  for (size_t axis = view.shape.size(); axis-- > 0;) {
-    if (view.shape[axis] != 1 && view.stride_bytes(axis) != expected) return view.bytes() == 0;
-    expected *= view.shape[axis];
-  }
-  return true;
-}
-
 // The arguments of a put or a get. The library copies plain bytes, so the elements of a strided
 // array pass through a packed one, in C order.
 class Transfer {
@@ -39,7 +31,7 @@ class Transfer {
         view_(view_of(array, name, access)) {
     data = view_.data;
     bytes = view_.bytes();
-    if (is_contiguous(view_)) return;
+    if (view_.contiguous()) return;
     for (size_t axis = 0; access == Access::kWrite && axis < view_.shape.size(); ++axis) {
       if (view_.shape[axis] > 1 && view_.strides[axis] == 0) {
         refuse("{} is broadcast along axis {}, so its elements share memory", name, axis);
@@ -86,6 +78,16 @@ class PyWindow {
     throw_if_failed(tw_window_data(handle("local"), &buffer, &data));
     return numpy::wrap(Block(Buffer(buffer, data)), numpy::byte_dtype(),
                        std::array{static_cast<int64_t>(bytes_)});
+  }
+
+  [[nodiscard]] Region at(nb::handle peer, nb::handle offset, nb::handle nbytes) const {
+    const tw_window window = handle("at");
+    return locally("at", [&] {
+      const int rank = to_integer<int>(peer, "peer");
+      Region region{tw_in_window(window, rank, to_integer<size_t>(offset, "offset")), {}};
+      if (!nbytes.is_none()) region.bytes = to_integer<size_t>(nbytes, "nbytes");
+      return region;
+    });
   }
 
   void put(nb::handle peer, nb::handle offset, nb::handle source) const {
@@ -174,6 +176,9 @@ void bind_window(nb::module_& module, nb::class_<Communicator>& communicator) {
       .def_prop_ro("nbytes", &PyWindow::bytes, "The size of each rank's part.")
       .def_prop_ro("signals", &PyWindow::signals, "The counters from each rank to each rank.")
       .def_prop_ro("local", &PyWindow::local, "This rank's part, as a NumPy array of uint8.")
+      .def("at", &PyWindow::at, "peer"_a, "offset"_a = 0, "nbytes"_a = nb::none(),
+           nb::keep_alive<0, 1>(),
+           "Byte offset of peer's part, as one side of Communicator.copy().")
       .def("put", &PyWindow::put, "peer"_a, "offset"_a, "source"_a,
            "Copy source to byte offset of peer's part, visible after a later signal or barrier.")
       .def("get", &PyWindow::get, "peer"_a, "offset"_a, "out"_a,

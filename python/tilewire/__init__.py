@@ -6,7 +6,17 @@ with tilewire.init() as comm:
     out = ep.combine(run_experts(d.rows, d.counts), d)
 """
 
-from ._core import Communicator, Dispatched, ExpertParallel, Window, __version__, init, unique_id
+from ._core import (
+    Communicator,
+    Dispatched,
+    Event,
+    ExpertParallel,
+    Region,
+    Window,
+    __version__,
+    init,
+    unique_id,
+)
 from ._errors import Aborted, Error, InvalidArgument, Mismatch, OutOfMemory, PeerLost, Timeout
 
 __all__ = [
@@ -14,11 +24,13 @@ __all__ = [
     "Communicator",
     "Dispatched",
     "Error",
+    "Event",
     "ExpertParallel",
     "InvalidArgument",
     "Mismatch",
     "OutOfMemory",
     "PeerLost",
+    "Region",
     "Timeout",
     "Window",
     "__version__",

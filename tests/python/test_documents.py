@@ -47,10 +47,11 @@ def test_stubs_declare_what_the_extension_has():
         actual = getattr(tw._core, name)
         members = {name: (declared[name], actual)}
         if isinstance(actual, type):
-            assert public(node.name for node in declared[name].body) == public(dir(actual))
+            methods = [node for node in declared[name].body if isinstance(node, ast.FunctionDef)]
+            assert public(node.name for node in methods) == public(dir(actual))
             members = {
                 node.name: (node, getattr(actual, node.name))
-                for node in declared[name].body
+                for node in methods
                 if node.name == "__init__" or not node.name.startswith("_")
             }
         for node, member in members.values():
@@ -64,3 +65,8 @@ def test_stubs_declare_what_the_extension_has():
 def test_the_benchmark_verifies_its_results_and_prints_its_targets(torch):
     output = run(launched(2, ROOT / "bench" / "ep_python.py", "--quick"))
     assert "30x" in output
+
+
+@pytest.mark.full
+def test_the_copy_benchmark_verifies_its_results():
+    assert "batch, wait" in run(launched(1, ROOT / "bench" / "copy_python.py"))

@@ -1,0 +1,60 @@
+// Keeps arrays alive until the copies that use them have ended.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "errors.hpp"
+
+namespace tilewire::python {
+
+// Needs the GIL. Dropping an array can run any Python code, so each is unlisted before that.
+class InFlight {
+ public:
+  struct Batch {
+    std::vector<nb::object> arrays;
+    std::shared_ptr<Event> event = std::make_shared<Event>();
+  };
+  // A list of one, made before its copies start, so that keeping it cannot fail.
+  using Ticket = std::list<Batch>;
+
+  // With an empty event, the batch is kept for as long as this object.
+  void keep(Ticket& ticket) {
+    auto& list = *ticket.front().event ? batches_ : untracked_;
+    list.splice(list.end(), ticket);
+  }
+
+  // Lets go of the oldest batches, as far as they have ended.
+  void reap() {
+    std::list<Batch> ended;
+    while (!batches_.empty() && has_ended(*batches_.front().event)) {
+      ended.splice(ended.end(), batches_, batches_.begin());
+    }
+  }
+
+  void take_over(InFlight& other) {
+    batches_.splice(batches_.end(), other.batches_);
+    untracked_.splice(untracked_.end(), other.untracked_);
+  }
+
+  // Keeps the arrays for good: an engine that would not stop may still use them.
+  void abandon() {
+    for (auto* list : {&batches_, &untracked_}) {
+      for (Batch& batch : *list) {
+        for (nb::object& array : batch.arrays) array.release();
+      }
+    }
+  }
+
+ private:
+  static bool has_ended(const Event& event) {
+    int ended = 0;
+    return tw_event_test(event.handle(), &ended) == TW_OK && ended != 0;
+  }
+
+  std::list<Batch> batches_;
+  std::list<Batch> untracked_;
+};
+
+}  // namespace tilewire::python
