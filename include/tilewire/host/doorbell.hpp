@@ -9,7 +9,7 @@ namespace tilewire::host {
 // What a ring's doorbell points to. The engine is in the library, and this is its way in.
 struct Doorbell {
   void (*ring)(Doorbell& self, uint32_t value);
-  bool (*assist)(Doorbell& self);  // null if the engine has a core of its own
+  bool (*assist)(Doorbell& self);
 };
 
 struct DoorbellOps {
@@ -21,7 +21,7 @@ struct DoorbellOps {
   }
   static bool assist(void* doorbell) {
     Doorbell& self = *static_cast<Doorbell*>(doorbell);
-    return self.assist != nullptr && self.assist(self);
+    return self.assist(self);
   }
 };
 

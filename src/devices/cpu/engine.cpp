@@ -3,11 +3,11 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <cstring>
 #include <mutex>
 
 #include "base/patience.hpp"
 #include "base/thread.hpp"
+#include "devices/cpu/core.hpp"
 #include "devices/cpu/rows.hpp"
 #include "tilewire/host/coherent.hpp"
 #include "tilewire/kernels/control.hpp"
@@ -21,8 +21,8 @@ using kernels::control::kSpacing;
 constexpr uint32_t kDepth = 1024;
 // What one channel may copy before the others have their turn, or a waiter looks at its deadline.
 constexpr size_t kTurnBytes = size_t{512} << 10;
-// Waking the thread costs the submitter a system call, so it stays up between a layer's copies.
-constexpr int64_t kLingerNs = 500'000;
+// Waking the thread can cost the submitter 20 µs, so it stays up for 100 times as long.
+constexpr int64_t kLingerNs = 2 * kNsPerMs;
 constexpr int64_t kHourNs = 3'600'000 * kNsPerMs;
 
 }  // namespace
@@ -34,7 +34,7 @@ struct Engine::Channel : host::Doorbell {
     return rung.load(std::memory_order_relaxed) != head.load(std::memory_order_relaxed);
   }
 
-  // One turn. For the thread, or else whoever holds `draining`.
+  // One turn, for whoever holds `draining`.
   void execute() {
     // Acquire: pairs with the release in ring, so the entries and their sources are visible.
     const uint32_t end = rung.load(std::memory_order_acquire);
@@ -56,12 +56,12 @@ struct Engine::Channel : host::Doorbell {
     const size_t bytes = std::min(copy.bytes - copied, allowance);
     void* target = static_cast<char*>(copy.target) + copied;
     const void* source = static_cast<const char*>(copy.source) + copied;
-    // memcpy sees only the piece, so it cannot know when the whole should bypass the cache.
-    if (copy.bytes > kTurnBytes && outgrows_cache(2 * copy.bytes)) {
+    // The submitter's share of the cache can hold one side, and the engine's the other.
+    if (copy.bytes > kTurnBytes && outgrows_cache(copy.bytes)) {
       fan_out(&target, 1, source, bytes, true);
       drain_streams();
     } else {
-      std::memcpy(target, source, bytes);
+      Core::copy(target, source, bytes);
     }
     allowance -= bytes;
     const bool ended = copied + bytes == copy.bytes;
@@ -88,7 +88,10 @@ struct Engine::Memory {
 };
 
 Engine::Engine(const Budget& budget, Bell& waiters)
-    : has_core_(budget.threads > 1), waiting_(budget.waiting()), waiters_(waiters) {}
+    : has_core_(budget.threads > 1),
+      waiting_(budget.waiting()),
+      waiters_(waiters),
+      serving_(has_core_) {}
 
 Engine::~Engine() = default;
 
@@ -97,7 +100,7 @@ tw_copy_view Engine::start(uint64_t position) {
   for (uint32_t i = 0; i < kChannels; ++i) {
     Channel& channel = memory_->channels[i];
     channel.ring = ring;
-    channel.assist = has_core_ ? nullptr : assist;
+    channel.assist = assist;
     channel.engine = this;
     channel.entries = memory_->rings[i].data();
     channel.tail = channel.record = position;
@@ -131,18 +134,26 @@ void Engine::ring(host::Doorbell& doorbell, uint32_t value) {
   auto& channel = static_cast<Channel&>(doorbell);
   // Release: pairs with the acquire in execute.
   channel.rung.store(value, std::memory_order_release);
-  if (channel.assist != nullptr) return;
+  if (!channel.engine->has_core_) return;
   Bell::fence();
   channel.engine->bell_.ring();
 }
 
 bool Engine::assist(host::Doorbell& doorbell) {
   auto& channel = static_cast<Channel&>(doorbell);
+  // Relaxed: a hint. A waiter need not wait for the thread to wake, which can take 100 µs.
+  return !channel.engine->serving_.load(std::memory_order_relaxed) && channel.engine->turn(channel);
+}
+
+// False if the channel has no work, or another thread is at it.
+bool Engine::turn(Channel& channel) {
   if (!channel.has_work() || !channel.draining.try_lock()) return false;
+  const uint64_t before = channel.record;
   channel.execute();
+  const bool recorded = channel.record != before;
   channel.draining.unlock();
-  // Even if no record moved: a waiter with more to drain, this one included, must not sleep.
-  channel.engine->tell_waiters();
+  // With no thread, even if no record moved: a waiter with more to drain must not sleep.
+  if (recorded || !has_core_) tell_waiters();
   return true;
 }
 
@@ -161,13 +172,7 @@ void Engine::serve() {
 // Gives each channel a turn. False if none had work.
 bool Engine::sweep() {
   bool worked = false;
-  for (Channel& channel : memory_->channels) {
-    if (!channel.has_work()) continue;
-    const uint64_t before = channel.record;
-    channel.execute();
-    if (channel.record != before) tell_waiters();
-    worked = true;
-  }
+  for (Channel& channel : memory_->channels) worked |= turn(channel);
   return worked;
 }
 
@@ -186,8 +191,10 @@ void Engine::await_work() {
     return std::ranges::any_of(memory_->channels, &Channel::has_work) ||
            stopping_.load(std::memory_order_relaxed);
   };
+  serving_.store(false, std::memory_order_relaxed);  // See assist.
   for (uint32_t ticket = bell_.listen(); !wanted();) ticket = bell_.sleep(ticket, kHourNs);
   bell_.stop_listening();
+  serving_.store(true, std::memory_order_relaxed);
 }
 
 }  // namespace tilewire::cpu

@@ -34,6 +34,7 @@ class Engine final : public CopyEngine {
 
   void serve();
   bool sweep();
+  bool turn(Channel& channel);
   void await_work();
   void tell_waiters();
 
@@ -42,6 +43,7 @@ class Engine final : public CopyEngine {
   Bell& waiters_;
   std::unique_ptr<Memory> memory_;
   std::array<kernels::ChannelView, kChannels> views_{};
+  std::atomic<bool> serving_;  // There is a thread, and it is awake.
   std::atomic<bool> stopping_{false};
   std::thread thread_;
   alignas(2 * kernels::kLineBytes) Bell bell_;  // for the thread
