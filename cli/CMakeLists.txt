@@ -13,6 +13,8 @@ target_link_libraries(tilewire_harness
 
 add_executable(tilewire_cli
   bench.cpp
+  copy/measure.cpp
+  copy/report.cpp
   demo/demo.cpp
   demo/model.cpp
   info.cpp

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "harness/request.hpp"
 
@@ -12,6 +13,13 @@ void info(bool json);
 // As one rank of a job.
 void demo();
 void bench_ep(const harness::Request& request);
+
+struct CopyRequest {
+  int64_t turns = 30;
+  std::vector<size_t> mib = {1, 4, 16, 64};
+  bool json = false;
+};
+void bench_copy(const CopyRequest& request);
 
 // Prints `count` tokens' routing, drawn in batches of `request.tokens`.
 void bench_routes(const harness::Request& request, int64_t count);

@@ -52,6 +52,16 @@ int parse_and_run(std::span<char*> argv) {
   auto* ep =
       bench->add_subcommand("ep", "Time and verify dispatch and combine, under any launcher");
   harness::add_benchmark_flags(*ep, request, {"shared", "private", "floor"});
+  CopyRequest copy_request;
+  auto* copy = bench->add_subcommand("copy", "Time and verify the copy engine, in one process");
+  copy->add_option("--mib", copy_request.mib, "Sizes of the large copies, separated by commas")
+      ->delimiter(',')
+      ->check(harness::between(1, 1024))
+      ->capture_default_str();
+  copy->add_option("--turns", copy_request.turns, "How often each row is measured")
+      ->check(harness::between(1, 100'000))
+      ->capture_default_str();
+  copy->add_flag("--json", copy_request.json, "Print JSON");
   auto* routes = bench->add_subcommand("routes", "Print the routing that `ep` would use, as JSON");
   harness::add_routing_flags(*routes, request);
   int64_t count = 0;
@@ -83,6 +93,7 @@ int parse_and_run(std::span<char*> argv) {
   if (!job.command.empty()) return run_job(job, argv);
   if (*demo_command) demo();
   if (*ep) bench_ep(request);
+  if (*copy) bench_copy(copy_request);
   if (*routes) bench_routes(request, count);
   if (*info_command) info(request.json);
   checked(std::fflush(stdout), "cannot write the output");

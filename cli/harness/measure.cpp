@@ -11,6 +11,7 @@
 #include "harness/gather.hpp"
 #include "harness/machine.hpp"
 #include "harness/pages.hpp"
+#include "harness/percentile.hpp"
 #include "harness/progress.hpp"
 #include "harness/stopwatch.hpp"
 #include "harness/together.hpp"
@@ -29,12 +30,6 @@ struct Round {
   Interval dispatch;
   Interval combine;
 };
-
-// By nearest rank.
-double percentile(std::vector<double> values, size_t percent) {
-  std::ranges::sort(values);
-  return values[((values.size() * percent) - 1) / 100];
-}
 
 // What one contender touches in a round, on all ranks: x, rows, answers and out.
 double round_bytes(const Shape& shape, int ranks) {

@@ -1,4 +1,5 @@
-/* Preloaded into the program, this spoils rank 1's bfloat16 results in the way that FAULT names. */
+/* Preloaded into the program, this spoils rank 1's bfloat16 results, or any copies, in the way that
+ * FAULT names. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -41,4 +42,15 @@ tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
   if (has_fault("element")) last_row(out)[out->cols - 1] = 0x4040; /* 3: no sum reaches it */
   if (has_fault("nan")) last_row(out)[0] = 0x7FC0;
   return status;
+}
+
+/* Only the first copies of the named size arrive whole. */
+tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_event* event) {
+  static int calls = 0;
+  __typeof__(tw_copy)* real = dlsym(RTLD_NEXT, "tw_copy");
+  tw_transfer shortened = *transfers;
+  const int spoils =
+      count == 1 && shortened.bytes == strtoul(getenv("FAULT"), NULL, 10) && ++calls > 2;
+  shortened.bytes -= 8;
+  return real(comm, spoils ? &shortened : transfers, count, event);
 }

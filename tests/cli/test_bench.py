@@ -1,4 +1,4 @@
-"""`tilewire bench ep`."""
+"""`tilewire bench ep` and `tilewire bench copy`."""
 
 import os
 import shutil
@@ -132,3 +132,41 @@ def test_a_wrong_result_fails_the_demo(faulty):
     result = tilewire("demo", env=faulty | {"FAULT": "swap"})
     assert (result.returncode, result.stdout) == (1, "")
     assert "differs from one process's" in result.stderr
+
+
+BRIEF_COPY = ["bench", "copy", "--turns", 1, "--mib", 1]
+
+
+def test_every_kind_of_copy_is_timed_and_verified():
+    result = json_output(*BRIEF_COPY, "--json")
+    assert result["verified"]
+    rows = [(row["caller"], row["batch"]) for row in result["small"]]
+    assert rows == [("host", 1), ("host", 16), ("kernel", 1), ("kernel", 16)]
+    for row in result["small"]:
+        assert 0 < row["median_ns"] <= row["p99_ns"]
+        if len(os.sched_getaffinity(0)) > 1:
+            trips = row["median_ns"] / result["round_trip"]["median_ns"]
+            assert row["round_trips"] == pytest.approx(trips)
+    assert [row["start"] for row in result["large"]] == ["written", "cold", "asleep"]
+    for row in result["large"]:
+        assert row["of_memcpy"] == pytest.approx(row["engine_gb_s"] / row["memcpy_gb_s"])
+
+
+def test_on_one_core_copies_have_no_round_trip_and_no_engine_thread():
+    core = {min(os.sched_getaffinity(0))}
+    text = output(*BRIEF_COPY, preexec_fn=lambda: os.sched_setaffinity(0, core))
+    assert text.startswith("Engine: waiter\n\n")
+    assert "missed" in text
+
+
+def test_copies_are_not_timed_under_a_launcher():
+    result = tilewire("run", "-n", 2, "--", "tilewire", *BRIEF_COPY)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "runs alone" in result.stderr
+
+
+@pytest.mark.parametrize("nbytes", [64, 1 << 20])
+def test_a_wrong_copy_fails_the_benchmark(faulty, nbytes):
+    result = tilewire(*BRIEF_COPY, env=faulty | {"FAULT": str(nbytes)})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"wrong result from a copy of {nbytes} bytes" in result.stderr
