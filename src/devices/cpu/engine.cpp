@@ -142,12 +142,13 @@ void Engine::ring(host::Doorbell& doorbell, uint32_t value) {
 bool Engine::assist(host::Doorbell& doorbell) {
   auto& channel = static_cast<Channel&>(doorbell);
   // Relaxed: a hint. A waiter need not wait for the thread to wake, which can take 100 µs.
-  return !channel.engine->serving_.load(std::memory_order_relaxed) && channel.engine->turn(channel);
+  if (channel.engine->serving_.load(std::memory_order_relaxed)) return false;
+  return channel.has_work() && channel.engine->turn(channel);
 }
 
-// False if the channel has no work, or another thread is at it.
+// False if another thread is at it.
 bool Engine::turn(Channel& channel) {
-  if (!channel.has_work() || !channel.draining.try_lock()) return false;
+  if (!channel.draining.try_lock()) return false;
   const uint64_t before = channel.record;
   channel.execute();
   const bool recorded = channel.record != before;
@@ -171,8 +172,20 @@ void Engine::serve() {
 
 // Gives each channel a turn. False if none had work.
 bool Engine::sweep() {
+  constexpr uint32_t kChannelsForEachGlance = 8;
   bool worked = false;
-  for (Channel& channel : memory_->channels) worked |= turn(channel);
+  for (uint32_t i = 0; i < kChannels; ++i) {
+    if (i % kChannelsForEachGlance == 0) {
+      // Work most likely comes where it last did. Its entry then arrives along with the doorbell.
+      Channel& likely = memory_->channels[latest_];
+      __builtin_prefetch(likely.entries + likely.head.load(std::memory_order_relaxed));  // A hint.
+      worked |= likely.has_work() && turn(likely);
+    }
+    if (Channel& channel = memory_->channels[i]; channel.has_work() && turn(channel)) {
+      worked = true;
+      latest_ = i;
+    }
+  }
   return worked;
 }
 

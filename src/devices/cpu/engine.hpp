@@ -46,7 +46,8 @@ class Engine final : public CopyEngine {
   std::atomic<bool> serving_;  // There is a thread, and it is awake.
   std::atomic<bool> stopping_{false};
   std::thread thread_;
-  alignas(2 * kernels::kLineBytes) Bell bell_;  // for the thread
+  alignas(2 * kernels::kLineBytes) Bell bell_;            // for the thread
+  alignas(2 * kernels::kLineBytes) uint32_t latest_ = 0;  // the channel that it last served
 };
 
 }  // namespace tilewire::cpu
