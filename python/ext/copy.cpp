@@ -117,7 +117,11 @@ void PyEvent::wait(nb::handle timeout) const {
   reap();
 }
 
-void PyEvent::reap() const { nb::cast<Communicator&>(comm_).in_flight().reap(); }
+void PyEvent::reap() const {
+  InFlight& in_flight = nb::cast<Communicator&>(comm_).in_flight();
+  in_flight.forget_if_oldest(*event_);
+  in_flight.reap();
+}
 
 void bind_copies(nb::module_& module, nb::class_<Communicator>& communicator) {
   // NOLINTNEXTLINE(bugprone-unused-raii): making it registers it

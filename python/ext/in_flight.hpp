@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "errors.hpp"
+#include "waiting.hpp"
 
 namespace tilewire::python {
 
@@ -27,10 +28,18 @@ class InFlight {
 
   // Lets go of the oldest batches, as far as they have ended.
   void reap() {
-    std::list<Batch> ended;
-    while (!batches_.empty() && has_ended(*batches_.front().event)) {
-      ended.splice(ended.end(), batches_, batches_.begin());
+    while (!batches_.empty()) {
+      const std::shared_ptr<const Event> oldest = batches_.front().event;
+      if (!has_ended(*oldest)) return;
+      forget_if_oldest(*oldest);
     }
+  }
+
+  // For an event that has ended.
+  void forget_if_oldest(const Event& event) {
+    if (batches_.empty() || batches_.front().event.get() != &event) return;
+    std::list<Batch> ended;
+    ended.splice(ended.end(), batches_, batches_.begin());
   }
 
   void take_over(InFlight& other) {
@@ -50,7 +59,10 @@ class InFlight {
  private:
   static bool has_ended(const Event& event) {
     int ended = 0;
-    return tw_event_test(event.handle(), &ended) == TW_OK && ended != 0;
+    // A test may copy, or take a turn of the simulator.
+    const tw_status status = without_gil([&] { return tw_event_test(event.handle(), &ended); });
+    raise_if_failed(TW_OK);  // Only what a signal handler raised: a failure is for its own event.
+    return status == TW_OK && ended != 0;
   }
 
   std::list<Batch> batches_;
