@@ -13,3 +13,7 @@ target_link_libraries(dispatch_combine PRIVATE tilewire::tilewire)
 add_executable(ring ring.cpp)
 target_compile_features(ring PRIVATE cxx_std_17)
 target_link_libraries(ring PRIVATE tilewire::tilewire)
+
+add_executable(all_reduce all_reduce.cpp)
+target_compile_features(all_reduce PRIVATE cxx_std_17)
+target_link_libraries(all_reduce PRIVATE tilewire::tilewire)

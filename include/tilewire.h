@@ -125,6 +125,7 @@ typedef struct tw_comm_info {
   uint64_t used_bytes;   /* Shared memory in live buffers, windows, plans and staging. */
   uint64_t cached_bytes; /* Shared memory that is free and kept for reuse. */
   uint64_t grow_count;   /* How often this rank has asked the system for more. */
+  const char* device;    /* Static: "cpu" or "sim". */
 } tw_comm_info;
 
 TW_API tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info);
@@ -258,6 +259,42 @@ TW_API tw_status tw_copy_engine_start(tw_comm comm, tw_copy_engine_info* info);
 /* Finishes all copies and releases the engine; the next need starts a new one. No kernel may be
  * using it. A failure keeps what could not be released, and the call can be repeated. */
 TW_API tw_status tw_copy_engine_stop(tw_comm comm);
+
+/* ---- The caller's own kernels ---------------------------------------------------------------- */
+
+/* For a kernel's arguments. Valid until the window is destroyed. */
+TW_API tw_status tw_describe_window(tw_window window, tw_window_view* view);
+
+typedef struct tw_core tw_core;
+
+/* Kernels are C++ templates, and <tilewire/launch.hpp> fills this in from one. */
+typedef struct tw_kernel {
+  size_t struct_size;
+  const char* name;     /* Equal on all ranks. */
+  int cores;            /* 1 to 1024. A CPU gives no more than the rank has threads. */
+  size_t state_bytes;   /* Each core's `state`. Each of these three is at most 1 GiB. */
+  size_t scratch_bytes; /* Each core's scratch memory. */
+  size_t shared_bytes;  /* For each core, in one block that the rank's cores share. */
+  const void* args;
+  void (*start)(void* state, const tw_core* core, const void* args);
+  int (*step)(void* state, const tw_core* core); /* Returns a tilewire::kernels::Step. */
+} tw_kernel;
+
+/* Collective: once all ranks have called it, runs the kernel to its end on this rank's cores. */
+TW_API tw_status tw_launch(tw_comm comm, const tw_kernel* kernel);
+
+typedef struct tw_sim_info {
+  size_t struct_size;
+  uint64_t seed;
+  int replays;    /* Nonzero while the seed alone has decided the run. */
+  uint64_t trace; /* A digest of when this rank's cores and engines have stepped. */
+  /* What TILEWIRE_SIM_DROP could name: each such step that this rank has taken, one to a line.
+   * Valid until this thread's next tw_describe_sim. */
+  const char* guards;
+} tw_sim_info;
+
+/* Fails unless the device is sim. */
+TW_API tw_status tw_describe_sim(tw_comm comm, tw_sim_info* info);
 
 /* ---- Expert parallelism ---------------------------------------------------------------------- */
 

@@ -118,6 +118,12 @@ class Window : public Owned<tw_window, tw_window_destroy> {
   [[nodiscard]] tw_location at(int peer, size_t offset = 0) const {
     return tw_in_window(handle(), peer, offset);
   }
+  // For a kernel's arguments.
+  [[nodiscard]] tw_window_view view() const {
+    tw_window_view view{};
+    throw_if_failed(tw_describe_window(handle(), &view));
+    return view;
+  }
   void put(int peer, size_t offset, const void* source, size_t bytes) const {
     throw_if_failed(tw_put(handle(), peer, offset, source, bytes));
   }
@@ -147,6 +153,11 @@ class Comm : public Owned<tw_comm, tw_close> {
   [[nodiscard]] tw_comm_info info() const {
     auto info = sized<tw_comm_info>();
     throw_if_failed(tw_describe_comm(handle(), &info));
+    return info;
+  }
+  [[nodiscard]] tw_sim_info sim_info() const {
+    auto info = sized<tw_sim_info>();
+    throw_if_failed(tw_describe_sim(handle(), &info));
     return info;
   }
   [[nodiscard]] int rank() const { return info().rank; }

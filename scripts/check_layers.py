@@ -18,6 +18,7 @@ LAYERS = [
     ["src/ep"],
     ["include/tilewire.h"],
     ["include/tilewire.hpp", "src/api"],
+    ["include/tilewire/launch.hpp"],
     ["python", "cli", "examples"],
     ["bench"],
 ]

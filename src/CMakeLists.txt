@@ -13,11 +13,18 @@ add_library(tilewire_internal OBJECT
   comm/copies.cpp
   comm/health.cpp
   comm/join.cpp
+  comm/user_kernel.cpp
   comm/window.cpp
   devices/cpu/budget.cpp
   devices/cpu/engine.cpp
   devices/cpu/rows.cpp
   devices/cpu/team.cpp
+  devices/sim/cache.cpp
+  devices/sim/core.cpp
+  devices/sim/device.cpp
+  devices/sim/memory.cpp
+  devices/sim/processor.cpp
+  devices/sim/world.cpp
   ep/combine.cpp
   ep/dispatch.cpp
   ep/layer.cpp
@@ -31,7 +38,13 @@ target_link_libraries(tilewire_internal
 set_source_files_properties(devices/cpu/rows.cpp PROPERTIES COMPILE_DEFINITIONS
   "HWY_WANT_AVX3_DL;HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
-add_library(tilewire SHARED api/comm.cpp api/copy.cpp api/ep.cpp api/facts.cpp api/window.cpp)
+add_library(tilewire SHARED
+  api/comm.cpp
+  api/copy.cpp
+  api/ep.cpp
+  api/facts.cpp
+  api/kernel.cpp
+  api/window.cpp)
 add_library(tilewire::tilewire ALIAS tilewire)
 target_include_directories(tilewire PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -42,14 +42,14 @@ Struct& sized(const char* name, Struct* pointer) {
 
 // A program built against a newer header may pass a longer struct, if it sets nothing new.
 template <class Struct>
-const Struct& options_of(const Struct* pointer) {
+const Struct& options_of(const Struct* pointer, const char* name = "options") {
   constexpr size_t kLongest = 4096;
-  const size_t bytes = sized("options", pointer).struct_size;
+  const size_t bytes = sized(name, pointer).struct_size;
   const auto is_set = [](char byte) { return byte != 0; };
   if (bytes > kLongest ||
       std::ranges::any_of(
           std::span(reinterpret_cast<const char*>(pointer + 1), bytes - sizeof(Struct)), is_set)) {
-    reject("options->struct_size is {}, with fields set past the {} bytes that tilewire {} knows",
+    reject("{}->struct_size is {}, with fields set past the {} bytes that tilewire {} knows", name,
            bytes, sizeof(Struct), tw_version());
   }
   return *pointer;

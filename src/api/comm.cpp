@@ -83,7 +83,8 @@ tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info) {
              .timeout_ms = self->heritage().patience.timeout_ns / kNsPerMs,
              .used_bytes = usage.used_bytes,
              .cached_bytes = usage.cached_bytes,
-             .grow_count = usage.grow_count};
+             .grow_count = usage.grow_count,
+             .device = self->sim() != nullptr ? "sim" : "cpu"};
   });
 }
 

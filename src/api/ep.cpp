@@ -4,7 +4,7 @@
 
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
-#include "devices/cpu/float_mode.hpp"
+#include "base/float_mode.hpp"
 #include "devices/cpu/rows.hpp"
 #include "ep/calls.hpp"
 
@@ -87,7 +87,7 @@ void tw_rows_copy(void* const* targets, size_t count, const void* source, size_t
 
 int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
                 size_t batch_bytes) {
-  const cpu::IeeeMode mode;
+  const IeeeMode mode;
   return cpu::sum(target, dtype, terms, count, elements, cpu::outgrows_cache(batch_bytes)) ? 1 : 0;
 }
 

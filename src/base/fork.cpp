@@ -47,9 +47,10 @@ Fd::~Fd() {
   if (std::erase(process().descriptors, fd_) != 0) close(fd_);
 }
 
-std::array<Fd, 2> Fd::adopt(const std::function<void(std::array<int, 2>&)>& create) {
-  std::array<Fd, 2> owners;
-  std::array<int, 2> fds{-1, -1};
+std::array<Fd, Fd::kMostAtOnce> Fd::adopt(const std::function<void(Raw&)>& create) {
+  std::array<Fd, kMostAtOnce> owners;
+  Raw fds;
+  fds.fill(-1);
   const std::scoped_lock lock(process_mutex());
   process().descriptors.reserve(process().descriptors.size() + fds.size());
   create(fds);
@@ -73,10 +74,10 @@ Fd Fd::open(std::string_view action, const std::function<int()>& create) {
 
 std::array<Fd, 2> Fd::pipe() {
   auto ends = adopt([](auto& fds) {
-    if (pipe2(fds.data(), O_CLOEXEC | O_NONBLOCK) != 0) fds = {-1, -1};
+    if (pipe2(fds.data(), O_CLOEXEC | O_NONBLOCK) != 0) fds.fill(-1);
   });
   if (!ends[0] || !ends[1]) fail_errno("create a pipe");
-  return ends;
+  return {std::move(ends[0]), std::move(ends[1])};
 }
 
 }  // namespace tilewire

@@ -31,8 +31,10 @@ class Fd {
   ~Fd();
 
   // Runs `create`, which must not block, so that no fork can come between it and the bookkeeping.
-  // It stores up to two new descriptors. The Fd for any other is empty, and errno is left intact.
-  static std::array<Fd, 2> adopt(const std::function<void(std::array<int, 2>&)>& create);
+  // It stores some new descriptors. The Fd for any other is empty, and errno is left intact.
+  static constexpr size_t kMostAtOnce = 3;
+  using Raw = std::array<int, kMostAtOnce>;
+  static std::array<Fd, kMostAtOnce> adopt(const std::function<void(Raw&)>& create);
   // The same for one, but fails with "cannot <action>".
   static Fd open(std::string_view action, const std::function<int()>& create);
   // The read end and the write end.

@@ -60,6 +60,28 @@ constexpr auto kSettings = std::to_array<Setting>({
      "Seconds that any one wait may last, unless init is given a timeout.", false, parse_timeout},
     {"TILEWIRE_TRANSPORT", "auto", "How ranks reach each other: auto or shm.", false,
      parse_transport},
+    {"TILEWIRE_DEVICE", "cpu",
+     "What runs the kernels: cpu, or sim, which simulates hostile hardware. Equal on all ranks.",
+     false,
+     [](View value, Settings& s) {
+       s.simulated = value == "sim";
+       return s.simulated || value == "cpu";
+     }},
+    {"TILEWIRE_SIM_SEED", "0", "The whole number that decides, and so replays, a run on sim.",
+     false,
+     [](View value, Settings& s) {
+       s.sim_seed = parse_number<uint64_t>(value).value_or(0);
+       return parse_number<uint64_t>(value).has_value();
+     }},
+    {"TILEWIRE_SIM_CORES", "1 to 4, by the seed",
+     "Simulated cores of a rank that share a dispatch or combine, 1 to 1024.", false,
+     [](View value, Settings& s) {
+       return parse_at_least(1, value, s.sim_cores) && s.sim_cores <= kMostCores;
+     }},
+    {"TILEWIRE_SIM_DROP", "none",
+     "A step for sim to leave out, to see whether a test notices: write_back, invalidate, drain or "
+     "wait, then @FILE:LINE.",
+     false, [](View value, Settings& s) { return (s.sim_drop = value).find('@') != View::npos; }},
     {"TILEWIRE_LOG", "off", "What goes to standard error: off, info or debug.", false, parse_log},
     {"TILEWIRE_THREADS", "the rank's share of its cores",
      "Threads for large batches, 1 or more. Affinity and the cgroup's quota still cap it.", false,

@@ -13,6 +13,8 @@ namespace tilewire {
 
 enum class LogLevel : uint8_t { kOff, kInfo, kDebug };
 
+inline constexpr int kMostCores = 1024;  // of one launch
+
 struct Settings {
   std::optional<int> rank;
   std::optional<int> size;
@@ -23,6 +25,10 @@ struct Settings {
   std::optional<int> threads;
   std::optional<bool> relay;
   bool copy_engine = true;
+  bool simulated = false;
+  uint64_t sim_seed = 0;
+  std::optional<int> sim_cores;
+  std::string sim_drop;
   std::optional<uint64_t> memory_limit;
   std::optional<uint64_t> cache_limit;
   uint64_t counter_start = 0;

@@ -51,8 +51,8 @@ struct Envelope {
 }  // namespace
 
 void send_datagram(const std::string& name, std::string_view text) {
-  const auto [fd, unused] =
-      Fd::adopt([](auto& fds) { fds[0] = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  const Fd fd = std::move(
+      Fd::adopt([](auto& fds) { fds[0] = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); })[0]);
   if (!fd || with_address(connect, fd.get(), name) != 0) return;
   // The receiver's queue may hold as few as ten messages, and every rank may send at once.
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
@@ -123,7 +123,7 @@ Socket::Result Socket::receive(std::span<std::byte> message, std::vector<Fd>& de
   std::ranges::fill(message, std::byte{});
   Envelope envelope(message.data(), message.size());
   ssize_t length = 0;
-  auto received = Fd::adopt([&](std::array<int, kMaxDescriptors>& fds) {
+  auto received = Fd::adopt([&](Fd::Raw& fds) {
     length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
     // A peer that closes with unread input causes one such error, ahead of its last messages.
     if (length < 0 && errno == ECONNRESET)

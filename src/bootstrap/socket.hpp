@@ -18,7 +18,7 @@ void send_datagram(const std::string& name, std::string_view text);
 
 class Socket {
  public:
-  static constexpr size_t kMaxDescriptors = 2;
+  static constexpr size_t kMaxDescriptors = Fd::kMostAtOnce;
 
   enum class Result : uint8_t { kDone, kAgain, kClosed };
 

@@ -95,28 +95,41 @@ Health::Matters Collective::unfinished() const {
 
 Failure Collective::give_up(Wait& wait, kernels::Ending ending) {
   const std::vector<int> absent = absent_ranks(comm_.link(), sequence());
-  const std::string awaited = absent.empty() ? "its own threads" : name_ranks(absent);
+  const std::string awaited = absent.empty() ? "its own kernel" : name_ranks(absent);
   if (ending == kernels::Ending::kTimedOut) {
     return comm_.health().fail(
-        {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for {}", comm_.rank(),
-                                 comm_.heritage().patience.seconds(), awaited)});
+        {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for {}{}", comm_.rank(),
+                                 comm_.heritage().patience.seconds(), awaited, wait.diagnosis())});
   }
   Failure failure = wait.give_up();
-  if (failure.status() != TW_TIMEOUT || absent.empty()) return failure;
-  return {TW_TIMEOUT, fmt::format("{} while rank {} was waiting for {}", failure.what(),
-                                  comm_.rank(), awaited)};
+  if (failure.status() != TW_TIMEOUT) return failure;
+  return {TW_TIMEOUT, fmt::format("{} while rank {} was waiting for {}{}", failure.what(),
+                                  comm_.rank(), awaited, wait.diagnosis())};
 }
 
 bool Collective::exchange(const kernels::Notice& notice, void* bodies) {
   kernels::Outcome outcome{};
   const kernels::GatherArgs args{notice, bodies, &outcome};
-  run<kernels::Gather<shm::Link>>(args, {args, comm_.link().size()}, {});
+  run<kernels::Gather<shm::Link>>(args, {args, comm_.link().size()}, {.cores = 1});
   return outcome == kernels::Outcome::kDone;
+}
+
+void Collective::agree(const Signature& signature) {
+  if (!exchange({signature.hash(), nullptr, 0}, nullptr)) explain(signature.text());
+}
+
+bool Collective::line_up() {
+  sim::Device* sim = comm_.sim();
+  if (sim == nullptr) return true;
+  Wait wait(comm_, unfinished());
+  const bool settled = sim->world().settle(sim->owner(), wait);
+  if (wait.interrupted()) throw wait.give_up();
+  return settled;
 }
 
 void Collective::barrier() {
   static const Signature kSignature("barrier");
-  if (!exchange({kSignature.hash(), nullptr, 0}, nullptr)) explain(kSignature.text());
+  agree(kSignature);
 }
 
 void Collective::refuse(const Failure& reason) {
@@ -137,6 +150,8 @@ void Collective::confess(tw_status status, std::string_view reason) {
 
 void Collective::wait_elsewhere(const std::function<void(const Patience&)>& work) {
   Wait wait(comm_, unfinished());
+  if (!line_up())
+    comm_.sim()->world().run_free("a task waits for other ranks outside the simulation");
   const auto should_stop = [](void* context) -> int {
     static_cast<Wait*>(context)->woke();
     return static_cast<Wait*>(context)->stopped(true) ? 1 : 0;

@@ -69,7 +69,11 @@ class Collective {
     run<Kernel>(args, layout, batch);
   }
 
+  // A barrier that fails unless all ranks give this signature.
+  void agree(const Signature& signature);
   void barrier();
+  // On sim, a rank leaves an exchange alone; this makes all go on together. False if it cannot.
+  bool line_up();
 
   // Every rank's `own`, by rank.
   template <class T>
@@ -88,9 +92,18 @@ class Collective {
   void run(const typename Kernel::Args& args, const typename Kernel::Layout& layout,
            cpu::Batch batch) {
     Wait wait(comm_, unfinished());
+    const int64_t timeout_ns = comm_.heritage().patience.timeout_ns;
+    if (sim::Device* sim = comm_.sim()) {
+      const kernels::Ending ending =
+          sim->run<Kernel>({batch.cores != 0 ? batch.cores : sim->choose_cores(),
+                            layout.scratch_bytes, layout.shared_bytes, &wait, timeout_ns},
+                           comm_.link(), args);
+      if (ending != kernels::Ending::kDone || wait.interrupted()) throw give_up(wait, ending);
+      return;
+    }
     std::optional<Failure> failure;
     const bool finished = comm_.device().launch<Kernel>(
-        comm_.link(), args, layout, batch, wait, comm_.heritage().patience.timeout_ns,
+        comm_.link(), args, layout, batch, wait, timeout_ns,
         [&](kernels::Ending ending) { failure = give_up(wait, ending); });
     if (failure) throw Failure(*failure);
     if (!finished || wait.interrupted()) throw wait.give_up();

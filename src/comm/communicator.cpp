@@ -14,11 +14,28 @@ Communicator::Communicator(Parts parts)
       arena_(std::move(parts.arena)),
       health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings),
       device_(heritage_.budget, link_.bell(link_.rank())),
+      sim_(heritage_.world ? simulate(parts.identity) : nullptr),
       copies_(*this, [this] {
+        if (sim_) fail(TW_UNSUPPORTED, "sim has no copy engine");
         return std::make_unique<cpu::Engine>(heritage_.budget, link_.bell(link_.rank()));
       }) {
   *link_.direct<uint64_t>(link_.rank(), kernels::control::kSequence) =
       heritage_.settings.counter_start;
+}
+
+std::unique_ptr<sim::Device> Communicator::simulate(uint64_t identity) {
+  const auto upset = [this] {
+    health_.look();  // The watcher's news would come at no certain time.
+    return health_.broken() ||
+           (health_.peers_left() && health_.blame([](int /*peer*/, Health::Exit exit) {
+             return exit != Health::Exit::kClosed;
+           }));
+  };
+  const char* arenas = link_.direct(0, 0);
+  return std::make_unique<sim::Device>(
+      heritage_.world, sim::Owner{upset, [this](const Failure& fault) { health_.fail(fault); }},
+      sim::Bytes(arenas, link_.direct(link_.size(), 0) - arenas), identity,
+      heritage_.settings.sim_cores);
 }
 
 Communicator::~Communicator() {

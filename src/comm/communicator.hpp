@@ -13,6 +13,7 @@
 #include "comm/copies.hpp"
 #include "comm/health.hpp"
 #include "devices/cpu/device.hpp"
+#include "devices/sim/device.hpp"
 #include "transports/shm/arena.hpp"
 #include "transports/shm/distance.hpp"
 #include "transports/shm/link.hpp"
@@ -24,6 +25,7 @@ struct Heritage {
   Settings settings;
   Patience patience;
   cpu::Budget budget;
+  std::shared_ptr<sim::World> world;  // null unless the device is sim
 };
 
 class Communicator {
@@ -35,6 +37,7 @@ class Communicator {
     std::shared_ptr<shm::Arena> arena;
     Fd own_lifeline;
     std::vector<Fd> lifelines;
+    uint64_t identity;  // equal on all ranks
   };
 
   explicit Communicator(Parts parts);
@@ -50,6 +53,8 @@ class Communicator {
   [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] cpu::Device& device() { return device_; }
   [[nodiscard]] Copies& copies() { return copies_; }
+  // Null unless the kernels run on it instead.
+  [[nodiscard]] sim::Device* sim() { return sim_.get(); }
   // For collective calls only.
   [[nodiscard]] shm::Distance& distance() { return distance_; }
 
@@ -75,12 +80,15 @@ class Communicator {
     std::function<bool(int)> done_with;
   };
 
+  [[nodiscard]] std::unique_ptr<sim::Device> simulate(uint64_t identity);
+
   Heritage heritage_;
   shm::Link link_;
   std::vector<shm::Mapping> peer_mappings_;
   std::shared_ptr<shm::Arena> arena_;
   Health health_;
   cpu::Device device_;
+  std::unique_ptr<sim::Device> sim_;
   shm::Distance distance_;
   std::atomic<bool> in_collective_{false};
 

@@ -1,6 +1,7 @@
 #include "comm/join.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 #include <utility>
@@ -17,10 +18,13 @@ namespace {
 
 constexpr int64_t kDefaultTimeoutMs = 60'000;
 
-// What each rank's letter says. Its segment and its lifeline come with it.
+// What each rank's letter says. Its segment and its lifeline come with it, and from rank 0 of a new
+// simulation, its stage.
 struct Profile {
   uint64_t arena_bytes = 0;
   uint64_t counter_start = 0;
+  bool simulated = false;
+  uint64_t sim_seed = 0;
   cpu::Allowance allowance;
 };
 static_assert(sizeof(Profile) <= sizeof(Letter::body));
@@ -42,7 +46,9 @@ class Joiner {
       : rank_(invitation.rank),
         size_(invitation.size),
         heritage_(std::move(heritage)),
-        inherited_(inherited) {}
+        inherited_(inherited) {
+    std::memcpy(&identity_, invitation.job.data(), sizeof(identity_));
+  }
 
   std::shared_ptr<Communicator> meet(Meeting& meeting, std::optional<Failure> failure) {
     Letter own;
@@ -67,6 +73,8 @@ class Joiner {
     const Profile profile{
         shm::affordable_bytes(settings.memory_limit.value_or(memory_bytes_), size_),
         settings.counter_start,
+        settings.simulated,
+        settings.sim_seed,
         {machine::cores(), machine::core_quota(),
          static_cast<uint32_t>(settings.threads.value_or(0))}};
     Letter letter;
@@ -75,7 +83,37 @@ class Joiner {
     auto [read_end, write_end] = Fd::pipe();
     letter.descriptors.push_back(std::move(read_end));
     own_lifeline_ = std::move(write_end);
+    if (settings.simulated && !inherited_ && rank_ == 0) {
+      letter.descriptors.push_back(shm::create_segment(stage_bytes()));
+    }
     return letter;
+  }
+
+  [[nodiscard]] size_t stage_bytes() const {
+    return kernels::round_up(sim::Stage::bytes(size_), shm::kChunkBytes);
+  }
+
+  void choose_device(const std::vector<Profile>& profiles, const Letter& first) {
+    std::vector<int> simulated;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (profiles[rank].simulated) simulated.push_back(rank);
+    }
+    if (simulated.empty()) return;
+    if (std::cmp_not_equal(simulated.size(), size_)) {
+      fail(TW_MISMATCH, "the ranks disagree: TILEWIRE_DEVICE is sim only on {}",
+           name_ranks(simulated));
+    }
+    const Fd& segment = first.descriptors.at(2);
+    auto mapping = std::make_shared<shm::Mapping>(
+        std::move(shm::map_segments(std::array{segment.get()}, stage_bytes())[0]));
+    shm::reserve_pages(segment, *mapping, 0, stage_bytes());
+    mapping->withhold_from_children();
+    heritage_.budget = {};  // Nothing may depend on the machine.
+    heritage_.world = std::make_shared<sim::World>(
+        std::shared_ptr<sim::Stage>(mapping, reinterpret_cast<sim::Stage*>(mapping->data())),
+        sim::World::Options{static_cast<uint32_t>(rank_), static_cast<uint32_t>(size_),
+                            profiles[0].sim_seed, heritage_.settings.sim_drop,
+                            heritage_.patience.timeout_ns, log()});
   }
 
   std::shared_ptr<Communicator> assemble(std::vector<Letter>& letters) {
@@ -89,7 +127,10 @@ class Joiner {
       segments.push_back(letters[rank].descriptors.at(0).get());
       lifelines.push_back(std::move(letters[rank].descriptors.at(1)));
     }
-    if (!inherited_) heritage_.budget = cpu::Budget::of(allowances, rank_);
+    if (!inherited_) {
+      heritage_.budget = cpu::Budget::of(allowances, rank_);
+      choose_device(profiles, letters[0]);
+    }
     heritage_.settings.counter_start = profiles[0].counter_start;
 
     // Every rank maps every arena, so the poorest rank sets the size of all.
@@ -111,13 +152,14 @@ class Joiner {
         heritage_.settings.cache_limit.value_or(memory_bytes_ / 4 / size_), log());
     return std::make_shared<Communicator>(
         Communicator::Parts{heritage_, link, std::move(mappings), std::move(arena),
-                            std::move(own_lifeline_), std::move(lifelines)});
+                            std::move(own_lifeline_), std::move(lifelines), identity_});
   }
 
   int rank_;
   int size_;
   Heritage heritage_;
   bool inherited_;
+  uint64_t identity_ = 0;
   size_t memory_bytes_ = 0;
   Fd own_lifeline_;
 };
@@ -134,7 +176,7 @@ std::shared_ptr<Communicator> join(const std::function<Invitation(const Settings
   const Invitation invitation = invite(settings);
   try {
     Meeting meeting(invitation, patience, {});
-    return Joiner(invitation, {settings, patience, {}}, false).meet(meeting, settings.fault);
+    return Joiner(invitation, {settings, patience, {}, {}}, false).meet(meeting, settings.fault);
   } catch (const Failure& failure) {
     if (failure.status() == TW_PEER_LOST || failure.status() == TW_ABORTED) {
       excuse_to_launcher(settings);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "comm/communicator.hpp"
@@ -12,7 +13,10 @@ namespace tilewire {
 class Wait final : public Supervisor {
  public:
   // `matters` says which peers' departures doom this wait.
-  Wait(Communicator& comm, Health::Matters matters) : comm_(comm), matters_(std::move(matters)) {}
+  Wait(Communicator& comm, Health::Matters matters)
+      : comm_(comm),
+        matters_(std::move(matters)),
+        began_ns_(comm.sim() ? comm.sim()->world().now_ns() : 0) {}
 
   bool stopped(bool leader) override {
     Health& health = comm_.health();
@@ -34,15 +38,27 @@ class Wait final : public Supervisor {
   // that it timed out.
   template <class Kernel>
   bool run(Kernel& kernel, int64_t timeout_ns) {
-    cpu::Launch launch = comm_.device().solo(*this, timeout_ns);
-    cpu::Core core(launch, 0, nullptr);
-    const kernels::Ending ending = kernels::run(core, kernel, timeout_ns);
+    kernels::Ending ending{};
+    if (sim::Device* sim = comm_.sim()) {
+      ending = sim->run({.supervisor = this, .timeout_ns = timeout_ns}, [&](void* /*shared*/) {
+        return [&](sim::Core& core) { return kernel.step(core); };
+      });
+    } else {
+      cpu::Launch launch = comm_.device().solo(*this, timeout_ns);
+      cpu::Core core(launch, 0, nullptr);
+      ending = kernels::run(core, kernel, timeout_ns);
+    }
     if (ending == kernels::Ending::kStopped || interrupted_) throw give_up();
     return ending == kernels::Ending::kDone;
   }
 
   // An interrupt fails the call even if the wait then ended well: the caller has an error pending.
   [[nodiscard]] bool interrupted() const { return interrupted_; }
+
+  // To append to the message of a timeout: on sim, the deadlock that caused it.
+  [[nodiscard]] std::string diagnosis() const {
+    return comm_.sim() ? comm_.sim()->world().deadlock_since(began_ns_) : "";
+  }
 
   // After stopped(): breaks the communicator, if nothing has yet, and returns why.
   Failure give_up() {
@@ -55,6 +71,7 @@ class Wait final : public Supervisor {
 
   Communicator& comm_;
   Health::Matters matters_;
+  int64_t began_ns_;
   std::optional<Failure> blame_;
   bool interrupted_ = false;
 };

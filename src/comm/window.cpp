@@ -32,6 +32,13 @@ Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size
     return Signature(fmt::format("window(bytes={}, signals={})", bytes, signals));
   });
   offsets_ = call.all_gather(signature, uint64_t{block_.offset()});
+  if (sim::Device* sim = comm->sim()) {
+    const sim::World::Lock lock(sim->world());
+    for (uint32_t peer = 0; peer < layout_.ranks; ++peer) {
+      sim->memory().expect_loads(
+          {comm->link().direct(peer, offsets_[peer] + layout_.data()), bytes});
+    }
+  }
 }
 
 Window::~Window() {
@@ -144,9 +151,9 @@ uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) 
   kernels::AwaitSignals kernel(kernels::Window(comm->link(), view()),
                                {first, any ? layout_.ranks : first + 1}, signal, count);
   if (!wait.run(kernel, timeout_ns)) {
-    fail(TW_TIMEOUT, "rank {} timed out ({:g} s): signal {} from {} has reached {} of {}",
+    fail(TW_TIMEOUT, "rank {} timed out ({:g} s): signal {} from {} has reached {} of {}{}",
          comm->rank(), Patience{timeout_ns}.seconds(), signal,
-         any ? "all ranks" : name_ranks({peer}), kernel.seen(), count);
+         any ? "all ranks" : name_ranks({peer}), kernel.seen(), count, wait.diagnosis());
   }
   return kernel.seen();
 }

@@ -99,7 +99,7 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   if (report.bad_route != kernels::kNoBadRoute) confess_bad_id(call, args, report.bad_route);
   if (report.outcome != kernels::Outcome::kDone)
     call.explain(plan.layer->dispatch_signature().text());
-  comm.distance().count_call(comm.link(), [&] { call.barrier(); });
+  if (comm.sim() == nullptr) comm.distance().count_call(comm.link(), [&] { call.barrier(); });
   result.rows.shrink(report.rows * row_bytes);
   plan.rows = report.rows;
   plan.round = call.sequence();

@@ -10,11 +10,14 @@ prefix=$scratch/moved
 mv "$scratch/installed" "$prefix"
 cd "$scratch"
 
-# Alone, and as three ranks under the installed program.
+# On each device: alone, and as three ranks under the installed program.
 runs_right() {
-  "$1" | grep 'rank 0 of 1: .* are right'
-  "$prefix/bin/tilewire" run -n 3 -- "$1" | tee output
-  [[ $(grep -c 'of 3: .* are right' output) == 3 ]]
+  local -x TILEWIRE_DEVICE
+  for TILEWIRE_DEVICE in cpu sim; do
+    "$1" | grep 'rank 0 of 1: .* are right'
+    "$prefix/bin/tilewire" run -n 3 -- "$1" | tee output
+    [[ $(grep -c 'of 3: .* are right' output) == 3 ]]
+  done
 }
 
 examples_build_and_run_through_find_package() {
@@ -23,6 +26,7 @@ examples_build_and_run_through_find_package() {
   "$CMAKE" --build build
   runs_right build/dispatch_combine
   runs_right build/ring
+  runs_right build/all_reduce
 }
 
 c_example_builds_as_strict_c99_through_pkg_config() {

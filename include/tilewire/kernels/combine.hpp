@@ -160,10 +160,9 @@ class Combine {
                                       uint32_t token) const {
     const size_t top_k = args_.layer.top_k;
     Choices result{link().template direct<Route>(rank, notice.routes) + (token * top_k), nullptr};
-    core.invalidate(result.routes, top_k * sizeof(Route));
     if (notice.weights != kNotShared) {
       result.weights = link().template direct<float>(rank, notice.weights) + (token * top_k);
-      core.invalidate(result.weights, top_k * sizeof(float));
+      core.invalidate(result.weights, top_k * sizeof(float));  // The routes predate this launch.
     }
     return result;
   }
@@ -171,12 +170,8 @@ class Combine {
   template <class Core>
   TW_FN void prepare(Core& core) {
     if (args_.new_weights.rows == 0) return;
-    const Range tokens = share(core, {0, args_.own.tokens});
-    const size_t top_k = args_.layer.top_k;
-    auto* weights = link().template direct<float>(link().rank(), args_.own.weights);
-    core.widen(args_.new_weights, tokens, weights);
-    core.write_back(weights + (tokens.begin * top_k),
-                    (tokens.end - tokens.begin) * top_k * sizeof(float));
+    core.widen(args_.new_weights, share(core, {0, args_.own.tokens}),
+               link().template direct<float>(link().rank(), args_.own.weights));
   }
 
   template <class Core>

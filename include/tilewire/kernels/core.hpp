@@ -24,7 +24,8 @@
 // Bulk operations go past the cache too, and write exactly their bytes: write_back comes before one
 // reads plain stores, and invalidate before plain loads of what one wrote. Scratch needs neither.
 // Those that write rows (copy, fan_out, sum) may run on, in any order, until drain(). They have
-// read their lists of targets and terms when they return.
+// read their lists of targets and terms when they return. A launch starts with clean caches, and a
+// kernel is done only when it has written back and drained all that it wrote.
 //
 // Accesses, doorbell() and copy() take a Place as an optional last argument.
 #pragma once
@@ -118,33 +119,50 @@ class Packer {
 
 enum class Ending : uint8_t { kDone, kStopped, kTimedOut };
 
-// Steps `kernel` to its end. Gives up when one wait outlasts `timeout_ns`, or the core is stopped.
-template <class Core, class Kernel>
-TW_FN Ending run(Core& core, Kernel& kernel, int64_t timeout_ns) {
-  int64_t blocked_since = -1;
-  Ending reason = Ending::kDone;
-  for (;;) {
-    const Step step = kernel.step(core);
+// Gives a kernel up when one wait outlasts `timeout_ns`, or its core is stopped.
+class Watchdog {
+ public:
+  TW_FN explicit Watchdog(int64_t timeout_ns) : timeout_ns_(timeout_ns) {}
+
+  // Follows each step. True once the kernel has an ending().
+  template <class Core>
+  TW_FN bool ends(Core& core, Step step) {
     if (step != Step::kBlocked) {
       core.busy();
-      if (step == Step::kDone) return Ending::kDone;
-      blocked_since = -1;
-      reason = Ending::kDone;
-      continue;
+      blocked_since_ = -1;
+      ending_ = Ending::kDone;
+      return step == Step::kDone;
     }
     // One more step always follows a reason to give up: what the kernel waits for may have come
     // just before its sender left, or while this process was suspended.
-    if (reason != Ending::kDone) return reason;
+    if (ending_ != Ending::kDone) return true;
     const int64_t now = core.now_ns();
-    if (blocked_since < 0) blocked_since = now;
+    if (blocked_since_ < 0) blocked_since_ = now;
     if (core.stopped()) {
-      reason = Ending::kStopped;
-    } else if (now - blocked_since >= timeout_ns) {
-      reason = Ending::kTimedOut;
+      ending_ = Ending::kStopped;
+    } else if (now - blocked_since_ >= timeout_ns_) {
+      ending_ = Ending::kTimedOut;
     } else {
-      core.idle(now - blocked_since);
+      core.idle(now - blocked_since_);
     }
+    return false;
   }
+
+  [[nodiscard]] TW_FN Ending ending() const { return ending_; }
+
+ private:
+  int64_t timeout_ns_;
+  int64_t blocked_since_ = -1;
+  Ending ending_ = Ending::kDone;
+};
+
+// Steps `kernel` to its end, under a Watchdog.
+template <class Core, class Kernel>
+TW_FN Ending run(Core& core, Kernel& kernel, int64_t timeout_ns) {
+  Watchdog watchdog(timeout_ns);
+  while (!watchdog.ends(core, kernel.step(core))) {
+  }
+  return watchdog.ending();
 }
 
 }  // namespace tilewire::kernels

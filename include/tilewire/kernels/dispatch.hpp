@@ -65,12 +65,15 @@ struct DispatchLayout {
     peers = scratch.place<DispatchPeer>(ranks);
     targets = scratch.place<TW_GLOBAL void*>(args.layer.top_k);
     scratch_bytes = scratch.bytes();
-    // A core's counts, then its first bad route.
-    shared_bytes = round_up((args.layer.experts + 1) * sizeof(uint32_t), kLineBytes);
+    Packer shared;
+    shared.place<uint32_t>(args.layer.experts);  // a core's counts
+    bad_route = shared.place<uint32_t>(1);
+    shared_bytes = shared.bytes();
   }
 
   size_t notice, totals, cursors, peers, targets;
   size_t scratch_bytes;
+  size_t bad_route;
   size_t shared_bytes;  // for each core
 };
 
@@ -133,14 +136,18 @@ class Dispatch {
     return at<uint32_t>(shared_, core_index * layout_.shared_bytes);
   }
 
+  [[nodiscard]] TW_FN TW_GLOBAL uint32_t* bad_route_of(uint32_t core_index) const {
+    return at<uint32_t>(counts_of(core_index), layout_.bad_route);
+  }
+
   template <class Core>
   TW_FN void count(Core& core) {
-    const uint32_t experts = args_.layer.experts;
     const Range tokens = share(core, {0, args_.tokens});
     TW_GLOBAL uint32_t* counts = counts_of(core.index());
-    core.zero(counts, experts);
-    core.store(counts + experts, core.tally(args_.ids, tokens, args_.layer, args_.routes, counts));
-    core.write_back(counts, layout_.shared_bytes);
+    TW_GLOBAL uint32_t* bad_route = bad_route_of(core.index());
+    core.zero(counts, args_.layer.experts);
+    core.store(bad_route, core.tally(args_.ids, tokens, args_.layer, args_.routes, counts));
+    core.write_back(bad_route, sizeof(uint32_t));
   }
 
   template <class Core>
@@ -151,10 +158,9 @@ class Dispatch {
     core.store(notice, DispatchNotice{args_.offer, args_.relay ? args_.tokens : 0});
     core.zero(counts, length);
     for (uint32_t other = 0; other < core.count(); ++other) {
-      core.invalidate(counts_of(other), layout_.shared_bytes);
       core.add(counts, counts_of(other) + announced_, length);
-      report_.bad_route =
-          smaller(report_.bad_route, core.load(counts_of(other) + args_.layer.experts));
+      core.invalidate(bad_route_of(other), sizeof(uint32_t));
+      report_.bad_route = smaller(report_.bad_route, core.load(bad_route_of(other)));
     }
     return {report_.bad_route == kNoBadRoute ? args_.signature : kRefusal, notice,
             sizeof(DispatchNotice) + (length * sizeof(uint32_t))};
@@ -176,7 +182,6 @@ class Dispatch {
       core.add(totals, reinterpret_cast<const TW_GLOBAL uint32_t*>(notice + 1), length);
     }
     for (uint32_t other = 0; other < core.index(); ++other) {
-      core.invalidate(counts_of(other), layout_.shared_bytes);
       core.add(cursors, counts_of(other) + announced_, length);
     }
     announced_ += length;
@@ -262,11 +267,8 @@ class Dispatch {
     const size_t first = size_t{tokens.begin} * args_.layer.top_k;
     const size_t length = size_t{tokens.end - tokens.begin} * args_.layer.top_k;
     core.number(args_.routes + first, length, at<uint32_t>(core.scratch(), layout_.cursors));
-    core.write_back(args_.routes + first, length * sizeof(Route));
-    if (args_.weights.rows != 0) {
-      core.widen(args_.weights, tokens, args_.kept_weights);
-      core.write_back(args_.kept_weights + first, length * sizeof(float));
-    }
+    core.invalidate(args_.routes + first, length * sizeof(Route));
+    if (args_.weights.rows != 0) core.widen(args_.weights, tokens, args_.kept_weights);
     if (!args_.relay) {
       fan_out(core, args_.x, args_.routes, tokens, kNoRank);
       return;

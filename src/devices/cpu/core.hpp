@@ -11,10 +11,10 @@
 #include <optional>
 
 #include "base/bell.hpp"
+#include "base/float_mode.hpp"
 #include "base/patience.hpp"
 #include "base/supervisor.hpp"
 #include "devices/cpu/budget.hpp"
-#include "devices/cpu/float_mode.hpp"
 #include "devices/cpu/rows.hpp"
 #include "tilewire/host/coherent.hpp"
 #include "tilewire/kernels/core.hpp"

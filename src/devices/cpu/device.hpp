@@ -19,6 +19,7 @@ namespace tilewire::cpu {
 struct Batch {
   size_t bytes = 0;            // about what this rank reads and writes
   bool for_far_cores = false;  // Most of what it writes will be read on another die.
+  uint32_t cores = 0;          // The most to use, whatever its size; 0 leaves that to the device.
 };
 
 class Device {
@@ -33,7 +34,7 @@ class Device {
     // Memory is as near to a far core as this cache is, and streamed stores do not wait for it.
     if (batch.for_far_cores) return true;
     // Ranks that share a core share its cache too.
-    const double cores = std::min<double>(budget_.cores, threads_for(batch.bytes));
+    const double cores = std::min<double>(budget_.cores, threads_for(batch));
     return outgrows_cache(static_cast<size_t>(static_cast<double>(batch.bytes) / cores));
   }
 
@@ -45,7 +46,7 @@ class Device {
   // Makes the memory that a launch needs.
   template <class Layout>
   void prepare(const Layout& layout, Batch batch) {
-    const size_t bytes = threads_for(batch.bytes) * (layout.shared_bytes + layout.scratch_bytes);
+    const size_t bytes = threads_for(batch) * (layout.shared_bytes + layout.scratch_bytes);
     if (workspace_.size() * sizeof(Line) < bytes) workspace_.resize(bytes / sizeof(Line));
   }
 
@@ -56,7 +57,7 @@ class Device {
               const typename Kernel::Layout& layout, Batch batch, Supervisor& supervisor,
               int64_t timeout_ns, Halt halt) {
     Launch launch = solo(supervisor, timeout_ns);
-    if (const uint32_t threads = threads_for(batch.bytes); threads > 1)
+    if (const uint32_t threads = threads_for(batch); threads > 1)
       launch.cores = team_.muster(threads);
     launch.stream = streams(batch);
     char* shared = reinterpret_cast<char*>(workspace_.data());
@@ -94,8 +95,9 @@ class Device {
 
   struct alignas(kernels::kLineBytes) Line {};
 
-  [[nodiscard]] uint32_t threads_for(size_t batch_bytes) const {
-    return std::clamp<size_t>(batch_bytes / kBytesPerThread, 1, budget_.threads);
+  [[nodiscard]] uint32_t threads_for(Batch batch) const {
+    return std::clamp<size_t>(batch.cores != 0 ? batch.cores : batch.bytes / kBytesPerThread, 1,
+                              budget_.threads);
   }
 
   Budget budget_;

@@ -10,6 +10,7 @@ namespace tilewire::shm {
 class Link : public kernels::DirectLink {
  public:
   using DirectLink::DirectLink;
+  explicit Link(const DirectLink& link) : DirectLink(link) {}
 
   [[nodiscard]] Bell& bell(uint32_t peer) const {
     return *direct<Bell>(peer, kernels::control::kTransport);

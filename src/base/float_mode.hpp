@@ -6,7 +6,7 @@
 #include <xmmintrin.h>
 #endif
 
-namespace tilewire::cpu {
+namespace tilewire {
 
 // IEEE arithmetic for a scope, even if the caller flushes subnormals or rounds another way.
 // <cfenv> would do the same at ten times the cost.
@@ -43,4 +43,4 @@ class IeeeMode {
   uint64_t callers_;
 };
 
-}  // namespace tilewire::cpu
+}  // namespace tilewire

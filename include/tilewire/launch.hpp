@@ -1,0 +1,62 @@
+// Runs a kernel of the caller's on a communicator's device: see docs/kernels.md. C++17.
+#pragma once
+
+#include <new>
+#include <type_traits>
+
+#include "tilewire.hpp"
+#include "tilewire/host/cores.hpp"
+
+namespace tilewire {
+
+// As in tw_kernel.
+struct LaunchOptions {
+  const char* name = "kernel";
+  int cores = 1;
+  size_t scratch_bytes = 0;
+  size_t shared_bytes = 0;
+};
+
+namespace host {
+
+template <class Action>
+auto with_core(const tw_core& context, Action action) {
+  if (context.sim != nullptr) {
+    SimCore core(context.identity, *context.sim);
+    return action(core);
+  }
+  CpuCore core(context.identity, *context.cpu);
+  return action(core);
+}
+
+}  // namespace host
+
+// Collective. Makes a `Kernel<Link>(core, link, args, shared)` on each core, and steps it to its
+// end.
+template <template <class Link> class Kernel, class Args>
+void launch(const Comm& comm, const Args& args, const LaunchOptions& options = {}) {
+  using State = Kernel<host::Link>;
+  static_assert(std::is_trivially_destructible_v<State>, "a kernel is never destroyed");
+  static_assert(alignof(State) <= kernels::kLineBytes);
+
+  auto kernel = sized<tw_kernel>();
+  kernel.name = options.name;
+  kernel.cores = options.cores;
+  kernel.state_bytes = sizeof(State);
+  kernel.scratch_bytes = options.scratch_bytes;
+  kernel.shared_bytes = options.shared_bytes;
+  kernel.args = &args;
+  kernel.start = [](void* state, const tw_core* context, const void* untyped) {
+    host::with_core(*context, [&](auto& core) {
+      ::new (state) State(core, context->link, *static_cast<const Args*>(untyped), context->shared);
+    });
+  };
+  kernel.step = [](void* state, const tw_core* context) {
+    return host::with_core(*context, [&](auto& core) {
+      return static_cast<int>(static_cast<State*>(state)->step(core));
+    });
+  };
+  throw_if_failed(tw_launch(comm.handle(), &kernel));
+}
+
+}  // namespace tilewire

@@ -1,0 +1,66 @@
+// The caller's own kernels, and the simulator on which to develop them.
+#include <string>
+
+#include "api/boundary.hpp"
+#include "api/handles.hpp"
+#include "comm/user_kernel.hpp"
+
+using namespace tilewire;
+using api::guard;
+using api::handles;
+using api::required;
+
+namespace {
+
+size_t check_bytes(const char* name, size_t bytes) {
+  constexpr size_t kMostBytes = size_t{1} << 30;
+  if (bytes > kMostBytes) reject("{} is {}, but can be at most {}", name, bytes, kMostBytes);
+  return bytes;
+}
+
+UserKernel check(const tw_kernel& kernel) {
+  if (kernel.cores < 1 || kernel.cores > kMostCores) {
+    reject("cores is {}, but must be 1 to {}", kernel.cores, kMostCores);
+  }
+  return {&required("the kernel's name", kernel.name),
+          static_cast<uint32_t>(kernel.cores),
+          check_bytes("state_bytes", kernel.state_bytes),
+          check_bytes("scratch_bytes", kernel.scratch_bytes),
+          check_bytes("shared_bytes", kernel.shared_bytes),
+          kernel.args,
+          &required("start", kernel.start),
+          &required("step", kernel.step)};
+}
+
+}  // namespace
+
+tw_status tw_describe_window(tw_window window, tw_window_view* view) {
+  return guard("describe_window",
+               [&] { required("view", view) = handles().windows.get(window.id)->view(); });
+}
+
+tw_status tw_launch(tw_comm comm, const tw_kernel* kernel) {
+  return guard("launch", [&] {
+    const auto self = handles().comms.get(comm.id);
+    Collective call(*self);
+    launch(call, call.prepare([&] { return check(api::options_of(kernel, "kernel")); }));
+  });
+}
+
+tw_status tw_describe_sim(tw_comm comm, tw_sim_info* info) {
+  return guard("describe_sim", [&] {
+    api::sized("info", info);
+    const auto self = handles().comms.get(comm.id);
+    if (self->sim() == nullptr) reject("the device is not sim (see TILEWIRE_DEVICE)");
+    sim::World& world = self->sim()->world();
+    const sim::World::Lock lock(world);
+    thread_local std::string guards;
+    guards.clear();
+    for (const std::string& name : world.guards().met()) guards += name + '\n';
+    *info = {.struct_size = info->struct_size,
+             .seed = world.seed(),
+             .replays = world.free() ? 0 : 1,
+             .trace = world.trace(),
+             .guards = guards.c_str()};
+  });
+}

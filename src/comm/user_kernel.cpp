@@ -1,0 +1,99 @@
+#include "comm/user_kernel.hpp"
+
+namespace tilewire {
+namespace {
+
+using kernels::kLineBytes;
+using kernels::round_up;
+
+class CpuServices final : public host::Services {
+ public:
+  explicit CpuServices(cpu::Core& core) : core_(core) {}
+
+  [[nodiscard]] int64_t now_ns() const override { return cpu::Core::now_ns(); }
+  void arrive() override { core_.arrive(); }
+  bool all_arrived(Place /*place*/) override { return core_.all_arrived(); }
+  void copy(void* target, const void* source, size_t bytes, Place /*place*/) override {
+    cpu::Core::copy(target, source, bytes);
+  }
+  void fan_out(void* const* targets, size_t count, const void* source, size_t bytes,
+               Place /*place*/) override {
+    core_.fan_out(targets, count, source, bytes);
+  }
+  bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
+           kernels::Use use, Place /*place*/) override {
+    return core_.sum(target, dtype, terms, count, elements, use);
+  }
+  void drain(Place /*place*/) override { core_.drain(); }
+
+ private:
+  cpu::Core& core_;
+};
+
+void wake(const kernels::DirectLink& link, kernels::Range peers) {
+  shm::Link(link).wake(link, peers);
+}
+
+// The caller's state lies at the start of each core's scratch.
+class Adapter {
+ public:
+  using Args = UserKernel;
+
+  struct Layout {
+    Layout(const Args& args, uint32_t /*ranks*/)
+        : scratch_bytes(state_bytes(args) + round_up(args.scratch_bytes, kLineBytes)),
+          shared_bytes(round_up(args.shared_bytes, kLineBytes)) {}
+
+    size_t scratch_bytes;
+    size_t shared_bytes;
+  };
+
+  template <class Core>
+  Adapter(Core& core, const shm::Link& link, const Args& args, void* shared)
+      : args_(args),
+        state_(core.scratch()),
+        context_{{core.index(), core.count(), kernels::at<char>(state_, state_bytes(args))},
+                 {link, wake},
+                 shared,
+                 nullptr,
+                 nullptr} {}
+
+  kernels::Step step(cpu::Core& core) {
+    CpuServices services(core);
+    return step(&services, nullptr);
+  }
+  kernels::Step step(sim::Core& core) { return step(nullptr, &core.server()); }
+
+ private:
+  static size_t state_bytes(const Args& args) { return round_up(args.state_bytes, kLineBytes); }
+
+  kernels::Step step(host::Services* cpu, host::SimServices* sim) {
+    tw_core context = context_;
+    context.cpu = cpu;
+    context.sim = sim;
+    if (!std::exchange(started_, true)) args_.start(state_, &context, args_.args);
+    return static_cast<kernels::Step>(args_.step(state_, &context));
+  }
+
+  const Args& args_;
+  void* state_;
+  tw_core context_;
+  bool started_ = false;
+};
+
+}  // namespace
+
+void launch(Collective& call, const UserKernel& kernel) {
+  const cpu::Batch batch{.cores = kernel.cores};
+  const Adapter::Layout layout(kernel, 0);
+  // The kernel may make no exchange in which a rank could refuse, so all that can fail comes first.
+  const Signature signature = call.prepare([&] {
+    call.comm().device().prepare(layout, batch);
+    return Signature(fmt::format("launch(\"{}\")", kernel.name));
+  });
+  call.agree(signature);
+  call.line_up();  // Every cache then predates every write, so no missing invalidate is lucky.
+  call.launch<Adapter>(kernel, batch);
+}
+
+}  // namespace tilewire

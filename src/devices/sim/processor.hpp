@@ -1,0 +1,125 @@
+// The hardware of one simulated core: its cache, its bulk operations, and the checks on both.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "devices/sim/cache.hpp"
+#include "devices/sim/memory.hpp"
+#include "devices/sim/transfer.hpp"
+#include "devices/sim/world.hpp"
+#include "tilewire/host/services.hpp"
+
+namespace tilewire::sim {
+
+// What the cores of one launch share.
+class Cluster {
+ public:
+  Cluster(World& world, Memory& memory, uint32_t cores, size_t shared_bytes);
+
+  [[nodiscard]] void* shared() { return shared_.data(); }
+
+ private:
+  friend class Processor;
+
+  struct alignas(kPageBytes) AlignedPage : Page {};
+
+  World& world_;
+  Memory& memory_;
+  uint32_t cores_;
+  std::vector<AlignedPage> shared_;
+  Snapshot snapshot_;
+  std::vector<uint64_t> arrivals_;  // by core
+};
+
+class Processor;
+
+// What a ring's doorbell points to.
+class Doorbell {
+ public:
+  // The engine checks what it will read with `ringer`'s touch().
+  virtual void ring(Processor& ringer, uint32_t value, Place place) = 0;
+
+ protected:
+  ~Doorbell() = default;
+};
+
+// All calls need the World's Lock. A fault is thrown as a Failure whose message lacks its subject.
+class Processor final : public host::SimServices {
+ public:
+  Processor(Cluster& cluster, uint32_t index, size_t scratch_bytes);
+  Processor(const Processor&) = delete;
+  Processor& operator=(const Processor&) = delete;
+  ~Processor();
+
+  [[nodiscard]] host::Identity identity() { return {index_, cluster_.cores_, scratch_.data()}; }
+
+  [[nodiscard]] int64_t now_ns() const override { return world_.now_ns(); }
+  void arrive() override;
+  bool all_arrived(Place place) override;
+  void copy(void* target, const void* source, size_t bytes, Place place) override;
+  void fan_out(void* const* targets, size_t count, const void* source, size_t bytes,
+               Place place) override;
+  bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
+           kernels::Use use, Place place) override;
+  void drain(Place place) override;
+  void load(void* value, const void* source, size_t bytes, Place place) override;
+  void store(void* target, const void* value, size_t bytes, Place place) override;
+  void write_back(const void* data, size_t bytes, Place place) override;
+  void invalidate(const void* data, size_t bytes, Place place) override;
+  uint64_t acquire(const uint64_t* word, Place place) override;
+  bool reached(const uint64_t* word, uint64_t value, Place place) override;
+  void release(uint64_t* word, uint64_t value, Place place) override;
+  void doorbell(void* doorbell, uint32_t value, Place place) override;
+  void touch(Access access, const void* data, size_t bytes, Place place) override;
+
+  // Lands a piece of some bulk operation. False if none is under way.
+  bool deliver();
+  // Follows each step of its kernel.
+  void publish_debts();
+  // Follows the last: all that it wrote must have reached memory.
+  void check_finished() const;
+  // What it polled last.
+  [[nodiscard]] std::string wait() const;
+
+ private:
+  struct alignas(kernels::kLineBytes) Line : std::array<char, kernels::kLineBytes> {};
+
+  // It counts as under way until a drain, even if it has landed: the kernel cannot know.
+  struct Operation {
+    Transfer transfer;
+    Bytes target;
+    std::vector<Bytes> sources;
+    std::vector<char> result;  // of a sum
+    Place place;
+    bool overtaken = false;
+  };
+
+  struct Poll {
+    Place place{};
+    std::optional<uint64_t> seen;
+    std::optional<uint64_t> wanted;
+  };
+
+  [[nodiscard]] bool in_scratch(Bytes bytes) const;
+  void check_drained(Access access, Bytes bytes, Place place) const;
+  void check_published(Bytes bytes, Place place) const;
+  void check_past_cache(Access access, Bytes bytes, Place place) const;
+  void begin(Operation operation);
+  void overtake();
+
+  Cluster& cluster_;
+  World& world_;
+  uint32_t index_;
+  uint64_t debtor_;
+  std::vector<Line> scratch_;
+  Cache cache_;
+  std::list<Operation> operations_;
+  bool in_debt_ = false;
+  Poll poll_;
+};
+
+}  // namespace tilewire::sim
