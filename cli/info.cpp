@@ -25,8 +25,9 @@ struct Backend {
   const char* what;
 };
 
-constexpr std::array<Backend, 2> kBackends = {{
+constexpr std::array<Backend, 3> kBackends = {{
     {"cpu", "device", true, "vector code on the host's cores"},
+    {"sim", "device", false, "simulated cores and engines, for testing kernels"},
     {"shm", "transport", true, "shared memory between the ranks of one host"},
 }};
 

@@ -18,4 +18,5 @@ endfunction()
 
 add_install_test(examples_build_and_run_through_find_package)
 add_install_test(c_example_builds_as_strict_c99_through_pkg_config)
+add_install_test(the_page_on_kernels_shows_a_program_and_its_stale_read)
 add_install_test(library_exports_exactly_the_functions_of_the_header)

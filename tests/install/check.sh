@@ -39,6 +39,21 @@ c_example_builds_as_strict_c99_through_pkg_config() {
   runs_right ./example
 }
 
+the_page_on_kernels_shows_a_program_and_its_stale_read() {
+  # shellcheck disable=SC2016  # the backquotes are Markdown's
+  sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$examples/../docs/kernels.md" >pass.cpp
+  "$CXX" -std=c++17 -Wall -Wextra -Werror pass.cpp -I"$prefix/include" -L"$prefix/$LIBDIR" \
+    -ltilewire -Wl,-rpath,"$prefix/$LIBDIR" -o pass
+  local run=("$prefix/bin/tilewire" run -n 2 -- ./pass) line drop
+  "${run[@]}"
+  TILEWIRE_DEVICE=sim "${run[@]}"
+  line=$(grep -n core.invalidate pass.cpp | cut -d: -f1)
+  drop=TILEWIRE_SIM_DROP=invalidate@pass.cpp:$line
+  grep -F "$drop" "$examples/../docs/kernels.md"
+  env TILEWIRE_DEVICE=sim "$drop" "${run[@]}" 2>errors && return 1
+  grep "stale read at pass.cpp:$((line + 1))" errors
+}
+
 library_exports_exactly_the_functions_of_the_header() {
   sed -nE 's/^TW_API [^(]*\b(tw_\w+)\(.*/\1/p' "$prefix/include/tilewire.h" | sort >declared
   # A symbol of type A is the name of a version.

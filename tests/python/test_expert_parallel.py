@@ -24,6 +24,21 @@ def test_round_matches_reference_wherever_the_answers_lie(comm, dtype, kind):
     third.check_out(ep.combine(y, d), kind)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_round_matches_reference_on_the_simulator(seed, monkeypatch):
+    monkeypatch.setenv("TILEWIRE_DEVICE", "sim")
+    monkeypatch.setenv("TILEWIRE_SIM_SEED", str(seed))
+
+    def play(comm):
+        ep = make_layer(comm, hidden=130, top_k=3)
+        Round(ep, seed=0).play("numpy")
+        Round(ep, seed=1).play("numpy", in_place=True)
+        assert comm.device == "sim"
+        comm.close()  # Or the others would wait for this rank to take its turn.
+
+    run_ranks(3, play)
+
+
 @st.composite
 def layers(draw):
     size = draw(st.sampled_from([1, 2, 3, 8]))

@@ -60,6 +60,8 @@ struct Stage {
   std::atomic<uint32_t> present;  // the ranks that are not outside
   std::atomic<uint32_t> turn;     // its holder + 1, or 0 while any rank is outside
   std::atomic<uint64_t> epoch;    // grows whenever a blocked actor might go on
+  std::atomic<uint32_t> left;
+  std::atomic<bool> dropped;  // A rank that has left had met the guard to drop.
   std::atomic<int64_t> clock_ns;
   // Nonzero once turns have been given up: the real time at which the clock would have read 0.
   std::atomic<int64_t> free_origin_ns;

@@ -128,7 +128,14 @@ World::World(std::shared_ptr<Stage> stage, Options options)
       stickiness_(std::array{1, 2, 8, 64}.at(draw(4))),
       guards_(options_.dropped_guard) {}
 
-World::~World() { attend(Presence::kLeft); }
+World::~World() {
+  if (guards_.met().contains(options_.dropped_guard)) stage_->dropped = true;
+  attend(Presence::kLeft);
+  if (++stage_->left == options_.size && !stage_->dropped && !options_.dropped_guard.empty()) {
+    options_.log(LogLevel::kOff, "TILEWIRE_SIM_DROP had no effect: no rank met {}",
+                 options_.dropped_guard);
+  }
+}
 
 void World::lock(int times) {
   for (int i = 0; i < times; ++i) mutex_.lock();
