@@ -12,7 +12,7 @@
 
 #include "tilewire.h"
 
-namespace tilewire {
+namespace tilewire {  // NOLINT(modernize-concat-nested-namespaces): C++17 cannot
 // Keeps these names apart from the library's own in a program that links its objects.
 inline namespace owners {
 

@@ -105,8 +105,8 @@ Json as_json(const CopyMeasurement& result) {
 }  // namespace
 
 void bench_copy(const CopyRequest& request) {
-  std::vector<size_t> bytes;
-  for (const size_t mib : request.mib) bytes.push_back(mib << 20);
+  std::vector<size_t> bytes = request.mib;
+  for (size_t& size : bytes) size <<= 20;
   const CopyMeasurement result = measure_copies(request.turns, bytes);
   if (request.json) {
     harness::print_json(as_json(result));

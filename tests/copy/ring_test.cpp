@@ -140,44 +140,52 @@ TEST(Ring, FullPushesBackAndWritesNothing) {
   EXPECT_EQ(rig.rung, (std::vector<uint32_t>{3, 0}));
 }
 
-// The engine runs at random moments, and a slot that was overwritten would lose its copy.
+// The test executes one entry at a time. Copies are told apart by their lengths.
+struct SlowRig : Rig<CpuFormat> {
+  SlowRig(uint32_t depth, uint64_t start, uint32_t skew)
+      : Rig(depth, start, skew), head((start + skew) % depth) {}
+
+  std::vector<Copy> draw_batch(std::mt19937& random) {
+    std::vector<Copy> copies(random() % (2 * entries.size()));
+    for (Copy& copy : copies) {
+      if (random() % 8 == 0) continue;
+      copy = {address(0x1000), address(0x2000), submitted.size() + 1};
+      submitted.push_back(copy.bytes);
+    }
+    return copies;
+  }
+
+  // False if there is none.
+  bool execute_one() {
+    if (rung.empty() || head == rung.back()) return false;
+    const CpuFormat::Entry& entry = entries[head];
+    if (entry.record != 0) record = entry.record;
+    if (entry.record == 0) executed.push_back(entry.copy.bytes);
+    head = (head + 1) % entries.size();
+    return true;
+  }
+
+  size_t head;
+  std::vector<size_t> submitted;
+  std::vector<size_t> executed;
+};
+
+// The engine moves only when it must, so a slot that was overwritten would lose its copy.
 TEST(Ring, DeliversEveryBatchInOrderAtAnyDepth) {
   for (uint32_t seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const uint32_t depth = 3 + seed % 9;
-    const uint64_t start = seed % 2 == 0 ? 0 : (uint64_t{1} << 32) - 20;
-    Rig<CpuFormat> rig(depth, start, seed % depth);
-    auto head = static_cast<uint32_t>((start + seed) % depth);
-    std::vector<size_t> submitted;
-    std::vector<size_t> executed;
-    const auto execute_one = [&] {
-      if (rig.rung.empty() || head == rig.rung.back()) return;
-      const CpuFormat::Entry& entry = rig.entries[head];
-      if (entry.record != 0) rig.record = entry.record;
-      if (entry.record == 0) executed.push_back(entry.copy.bytes);
-      head = (head + 1) % depth;
-    };
-
-    for (int batch = 0; batch < 20; ++batch) {
-      std::vector<Copy> copies(random() % (2 * depth));
-      for (Copy& copy : copies) {
-        if (random() % 8 == 0) continue;
-        copy = {address(0x1000), address(0x2000), submitted.size() + 1};
-        submitted.push_back(copy.bytes);
-      }
+    SlowRig rig(depth, seed % 2 * ((uint64_t{1} << 32) - 20), seed % depth);
+    for (int batch = 1; batch <= 20; ++batch) {
+      const std::vector<Copy> copies = rig.draw_batch(random);
       const size_t doorbells = rig.rung.size();
       CopyEvent event;
-      for (int tries = 0; !rig.submit(copies, event); ++tries) {
-        ASSERT_LT(tries, 1000) << "seed " << seed;
-        execute_one();
-      }
-      if (copies.size() + 2 <= depth) {
-        ASSERT_EQ(rig.rung.size(), doorbells + 1) << "seed " << seed;
-      }
-      if (batch < 19 && random() % 4 != 0) continue;
-      for (uint32_t steps = 0; steps < depth && !event.done(rig); ++steps) execute_one();
-      ASSERT_TRUE(event.done(rig)) << "seed " << seed;
-      ASSERT_EQ(executed, submitted) << "seed " << seed;
+      while (!rig.submit(copies, event)) ASSERT_TRUE(rig.execute_one());
+      ASSERT_TRUE(copies.size() + 2 > depth || rig.rung.size() == doorbells + 1);
+      if (batch % 4 != 0) continue;
+      while (!event.done(rig)) ASSERT_TRUE(rig.execute_one());
+      ASSERT_EQ(rig.executed, rig.submitted);
     }
   }
 }
