@@ -20,6 +20,7 @@ add_library(tilewire_internal OBJECT
   devices/cpu/rows.cpp
   devices/cpu/team.cpp
   devices/sim/cache.cpp
+  devices/sim/channel.cpp
   devices/sim/core.cpp
   devices/sim/device.cpp
   devices/sim/memory.cpp

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 #include <span>
+#include <string_view>
 #include <thread>
 #include <tilewire.hpp>
 #include <tilewire/host/coherent.hpp>
@@ -258,6 +259,9 @@ class LargeTrial {
 CopyMeasurement measure_copies(int64_t turns, const std::vector<size_t>& large_bytes) {
   const Comm comm = init();
   if (comm.size() != 1) harness::fail("bench copy runs alone, not as {} ranks", comm.size());
+  if (comm.info().device != std::string_view("cpu")) {
+    harness::fail("bench copy times the CPU's engine, but the device is {}", comm.info().device);
+  }
   const Cores cores;
   cores.take(1);  // The engine's thread starts with its maker's cores.
   const tw_copy_engine_info engine = comm.start_copy_engine();

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "devices/cpu/engine.hpp"
+#include "devices/sim/engine.hpp"
 #include "tilewire/kernels/control.hpp"
 
 namespace tilewire {
@@ -15,8 +16,8 @@ Communicator::Communicator(Parts parts)
       health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings),
       device_(heritage_.budget, link_.bell(link_.rank())),
       sim_(heritage_.world ? simulate(parts.identity) : nullptr),
-      copies_(*this, [this] {
-        if (sim_) fail(TW_UNSUPPORTED, "sim has no copy engine");
+      copies_(*this, [this]() -> std::unique_ptr<CopyEngine> {
+        if (sim_) return std::make_unique<sim::Engine>(*sim_);
         return std::make_unique<cpu::Engine>(heritage_.budget, link_.bell(link_.rank()));
       }) {
   *link_.direct<uint64_t>(link_.rank(), kernels::control::kSequence) =

@@ -71,9 +71,8 @@ bool Event::test() const {
   if (recorded()) return true;
   const std::shared_ptr<Communicator> comm = open_comm();
   if (!comm) return true;
-  cpu::Launch launch;
-  cpu::Core core(launch, 0, nullptr);
-  return copy_.done(core);
+  AwaitCopy kernel{copy_};
+  return Wait(*comm, dooms_copies).run(kernel, 0);
 }
 
 void Event::retire() {
@@ -155,7 +154,7 @@ Copies::Status Copies::start() {
   } catch (const std::exception&) {
     const Failure failure = Failure::current();
     fall_back(failure.what());
-    if (failure.status() == TW_INTERRUPTED) throw;
+    if (comm_.health().broken()) throw;  // By an interrupt, say: that is not the engine's fault.
   }
   settled_.store(tried_, std::memory_order_relaxed);  // See submit.
   return status_;
@@ -203,6 +202,9 @@ void Copies::fall_back(std::string reason) {
 
 void Copies::release() {
   if (!started_) return;
+  // A simulated core takes a lane while it holds this.
+  std::optional<sim::World::Lock> world;
+  if (sim::Device* sim = comm_.sim()) world.emplace(sim->world());
   // A plain copy must not overtake those in the rings, so the lanes stay shut until they have
   // ended.
   std::array<std::unique_lock<std::mutex>, CopyEngine::kHostChannels> locks;

@@ -159,10 +159,13 @@ def test_on_one_core_copies_have_no_round_trip_and_no_engine_thread():
     assert "missed" in text
 
 
-def test_copies_are_not_timed_under_a_launcher():
-    result = tilewire("run", "-n", 2, "--", "tilewire", *BRIEF_COPY)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "runs alone" in result.stderr
+def test_copies_are_timed_neither_under_a_launcher_nor_on_sim():
+    for result, message in [
+        (tilewire("run", "-n", 2, "--", "tilewire", *BRIEF_COPY), "runs alone"),
+        (tilewire(*BRIEF_COPY, env={"TILEWIRE_DEVICE": "sim"}), "the device is sim"),
+    ]:
+        assert (result.returncode, result.stdout) == (1, "")
+        assert message in result.stderr
 
 
 @pytest.mark.parametrize("nbytes", [64, 1 << 20])

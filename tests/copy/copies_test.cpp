@@ -4,11 +4,10 @@
 #include <random>
 #include <thread>
 
+#include "sim/script.hpp"
 #include "support/allocations.hpp"
 #include "support/support.hpp"
-#include "tilewire/host/coherent.hpp"
 #include "tilewire/kernels/copy.hpp"
-#include "tilewire/kernels/serial_ops.hpp"
 
 namespace tilewire::test {
 namespace {
@@ -18,7 +17,8 @@ using Block = std::vector<std::byte>;
 JobOptions with_engine(const std::string& engine) {
   JobOptions options;
   options.environment = {{"TILEWIRE_THREADS", engine == "Thread" ? "2" : "1"},
-                         {"TILEWIRE_COPY_ENGINE", engine == "None" ? "off" : "auto"}};
+                         {"TILEWIRE_COPY_ENGINE", engine == "None" ? "off" : "auto"},
+                         {"TILEWIRE_DEVICE", engine == "Sim" ? "sim" : "cpu"}};
   return options;
 }
 
@@ -28,7 +28,7 @@ class Copying : public testing::TestWithParam<std::string> {
     run_ranks(ranks, with_engine(GetParam()), body);
   }
 };
-INSTANTIATE_TEST_SUITE_P(Engines, Copying, testing::Values("Thread", "Waiter", "None"),
+INSTANTIATE_TEST_SUITE_P(Engines, Copying, testing::Values("Thread", "Waiter", "None", "Sim"),
                          [](const auto& engine) { return engine.param; });
 
 tw_transfer transfer(void* target, const void* source, size_t bytes) {
@@ -42,6 +42,7 @@ TEST_P(Copying, NamesItsEngineOrWhyThereIsNone) {
     const tw_copy_engine_info info = self.comm.start_copy_engine();
     const bool off = GetParam() == "None";
     const char* working = self.comm.info().threads > 1 ? "thread" : "waiter";
+    if (GetParam() == "Sim") working = "sim";
     EXPECT_STREQ(info.engine, off ? "none" : working);
     EXPECT_STREQ(info.reason, off ? "TILEWIRE_COPY_ENGINE is off" : "");
     EXPECT_EQ(info.view.count, off ? 0 : 48);
@@ -161,6 +162,8 @@ TEST_P(Copying, FinishesAtCloseWhatWasPendingAndDropped) {
       self.comm.close();
       EXPECT_TRUE(last.test());
       last.wait();
+    } else {
+      EXPECT_FAILS(window.wait(0, 1), TW_PEER_LOST, "closed");
     }
     self.meet();
     EXPECT_TRUE(self.rank == 0 || has_pattern(window.data(), 5, source.size()));
@@ -188,23 +191,28 @@ TEST_P(Copying, ServesMoreCallersThanItHasChannels) {
 }
 
 TEST_P(Copying, GivesKernelsIndependentChannels) {
-  struct Core : kernels::SerialOps, host::CoherentOps {};
   run(1, [](Rank& self) {
-    Core core;
-    const tw_copy_view view = self.comm.start_copy_engine().view;
-    const Block source = pattern(9, 50'000);
-    Block target(source.size());
-    std::array<kernels::CopyEvent, 50> events;  // The last two have no channel.
-    for (size_t i = 0; i < events.size(); ++i) {
-      const kernels::Copy copy{&target[i * 1000], &source[i * 1000], 1000};
-      ASSERT_TRUE(kernels::CopyChannel(view, i).submit(core, copy, events[i]));
-    }
-    for (size_t i = events.size(); i-- > 0;) await([&] { return events[i].done(core); });
-    EXPECT_TRUE(target == source);
+    constexpr size_t kChannels = 50;  // The view lacks the last two.
+    constexpr size_t kBytes = 1000;
+    const Window window = self.comm.window(kChannels * kBytes);
+    const Block source = pattern(9, kChannels * kBytes);
+    const auto body = [view = self.comm.start_copy_engine().view, from = source.data(), next = 0U,
+                       events = std::array<kernels::CopyEvent, kChannels>()](
+                          auto& core, const KernelWindow& w) mutable {
+      for (; next < kChannels; ++next) {
+        const kernels::Copy copy{w.data(0) + next * kBytes, from + next * kBytes, kBytes};
+        EXPECT_TRUE(kernels::CopyChannel(view, next).submit(core, copy, events[next]));
+      }
+      const auto done = [&](const kernels::CopyEvent& event) { return event.done(core); };
+      return std::ranges::all_of(events, done) ? Step::kDone : Step::kBlocked;
+    };
+    run_script(self.comm, window, body);
+    EXPECT_TRUE(has_pattern(window.data(), 9, source.size()));
   });
 }
 
 TEST_P(Copying, AllocatesNothingInTheSteadyState) {
+  if (GetParam() == "Sim") GTEST_SKIP() << "the simulator allocates";
   run(1, [](Rank& self) {
     const Window window = self.comm.window(64);
     const Block source(64);

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "devices/sim/sqe.hpp"
 #include "support/noise.hpp"
 #include "tilewire/host/coherent.hpp"
 #include "tilewire/kernels/copy.hpp"
@@ -119,6 +120,24 @@ TEST(Ascend950Entries, ACopyPastTheLengthFieldIsSplitAndAnEmptyOneTakesNoEntry) 
     EXPECT_EQ(field(rig.entries[i], 48, 8), i < 2 ? kMost : 9);
   }
   EXPECT_EQ(rig.rung, std::vector<uint32_t>{4});
+}
+
+TEST(Ascend950Entries, TheSimulatorRefusesAnyWrongBitOutsideAddressesAndLength) {
+  const kernels::ChannelView view{.ring = {}, .payloads = nullptr, .stream_id = 7, .task_skew = 9};
+  const Bytes sound = bytes_of(Ascend950Format::data(view, 1, {address(500), address(100), 30}));
+  const sim::Decoded copy = sim::decode(sound, 7, 10);
+  EXPECT_EQ(std::tuple(copy.target.begin, copy.source.begin, copy.source.size()),
+            std::tuple(500, 100, 30));
+  for (size_t bit = 0; bit < 8 * sound.size(); ++bit) {
+    if (bit / 8 >= 32 && bit / 8 < 52) continue;
+    Bytes spoilt = sound;
+    spoilt[bit / 8] ^= 1 << bit % 8;
+    EXPECT_THROW(sim::decode(spoilt, 7, 10), Failure) << bit;
+  }
+  for (const Copy& bad : {Copy{address(500), address(100), 0}, Copy{nullptr, address(100), 1},
+                          Copy{address(101), address(100), 2}}) {
+    EXPECT_THROW(sim::decode(bytes_of(Ascend950Format::data(view, 1, bad)), 7, 10), Failure);
+  }
 }
 
 TEST(Ring, FullPushesBackAndWritesNothing) {

@@ -12,10 +12,11 @@ import pytest
 import tilewire as tw
 
 
-@pytest.fixture(params=["thread", "waiter", "none"])
+@pytest.fixture(params=["thread", "waiter", "none", "sim"])
 def engine(request, monkeypatch):
     monkeypatch.setenv("TILEWIRE_THREADS", "2" if request.param == "thread" else "1")
     monkeypatch.setenv("TILEWIRE_COPY_ENGINE", "off" if request.param == "none" else "auto")
+    monkeypatch.setenv("TILEWIRE_DEVICE", "sim" if request.param == "sim" else "cpu")
     return request.param
 
 
@@ -31,9 +32,9 @@ def noise(seed, nbytes):
 
 @pytest.mark.ranks(1)
 def test_the_engine_has_a_name_or_a_reason(comm, engine):
-    working = ("thread" if comm.threads > 1 else "waiter", "")
-    expected = ("none", "TILEWIRE_COPY_ENGINE is off") if engine == "none" else working
-    assert comm.start_copy_engine() == expected
+    name = "waiter" if engine == "thread" and comm.threads == 1 else engine
+    reason = "TILEWIRE_COPY_ENGINE is off" if engine == "none" else ""
+    assert comm.start_copy_engine() == (name, reason)
 
 
 @pytest.mark.ranks(3)
@@ -48,6 +49,7 @@ def test_copies_go_to_from_and_between_windows(comm, engine):
     while not event.test():
         pass
     comm.barrier()
+    comm.close()
     np.testing.assert_array_equal(got, noise(comm.rank, 999))
     np.testing.assert_array_equal(window.local[1:1000], noise(left, 999))
 

@@ -1,1 +1,2 @@
-tilewire_add_tests(sim_test LABEL sim faults_test.cpp launch_test.cpp moe_test.cpp turns_test.cpp)
+tilewire_add_tests(sim_test LABEL sim
+  engine_test.cpp faults_test.cpp launch_test.cpp moe_test.cpp turns_test.cpp)

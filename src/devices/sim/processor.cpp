@@ -140,7 +140,7 @@ void Processor::release(uint64_t* word, uint64_t value, Place place) {
 
 void Processor::doorbell(void* doorbell, uint32_t value, Place place) {
   overtake();
-  static_cast<Doorbell*>(doorbell)->ring(*this, value, place);
+  static_cast<Doorbell*>(static_cast<host::Doorbell*>(doorbell))->accept(*this, value, place);
   world_.stir();
 }
 
@@ -201,6 +201,13 @@ void Processor::drain(Place place) {
   for (Operation& operation : operations_) operation.transfer.land();
   operations_.clear();
   world_.stir();
+}
+
+std::optional<Place> Processor::unwritten(Bytes bytes) const {
+  for (const Operation& operation : operations_) {
+    if (bytes.overlaps(operation.target)) return operation.place;
+  }
+  return cache_.dirty(bytes);
 }
 
 bool Processor::deliver() {

@@ -11,6 +11,7 @@
 #include "devices/sim/memory.hpp"
 #include "devices/sim/transfer.hpp"
 #include "devices/sim/world.hpp"
+#include "tilewire/host/doorbell.hpp"
 #include "tilewire/host/services.hpp"
 
 namespace tilewire::sim {
@@ -37,11 +38,10 @@ class Cluster {
 
 class Processor;
 
-// What a ring's doorbell points to.
-class Doorbell {
+// What a ring's doorbell points to. Its base answers a real core that rings it by mistake.
+class Doorbell : public host::Doorbell {
  public:
-  // The engine checks what it will read with `ringer`'s touch().
-  virtual void ring(Processor& ringer, uint32_t value, Place place) = 0;
+  virtual void accept(Processor& ringer, uint32_t value, Place place) = 0;
 
  protected:
   ~Doorbell() = default;
@@ -75,6 +75,9 @@ class Processor final : public host::SimServices {
   void release(uint64_t* word, uint64_t value, Place place) override;
   void doorbell(void* doorbell, uint32_t value, Place place) override;
   void touch(Access access, const void* data, size_t bytes, Place place) override;
+
+  // Where it wrote any of these bytes, if no write_back or drain has followed.
+  [[nodiscard]] std::optional<Place> unwritten(Bytes bytes) const;
 
   // Lands a piece of some bulk operation. False if none is under way.
   bool deliver();
