@@ -16,11 +16,15 @@ class Log {
   Log(LogLevel level, int rank) : level_(level), rank_(rank) {}
 
   template <class... Args>
-  void operator()(LogLevel level, fmt::format_string<Args...> format, Args&&... args) const {
+  void operator()(LogLevel level, fmt::format_string<Args...> format,
+                  Args&&... args) const noexcept {
     if (level > level_) return;
-    const std::string text = fmt::format(format, std::forward<Args>(args)...);
-    // One call for the whole line, so that the ranks' lines do not mix.
-    static_cast<void>(std::fputs(fmt::format("tilewire[{}]: {}\n", rank_, text).c_str(), stderr));
+    try {
+      const std::string text = fmt::format(format, std::forward<Args>(args)...);
+      // One call for the whole line, so that the ranks' lines do not mix.
+      static_cast<void>(std::fputs(fmt::format("tilewire[{}]: {}\n", rank_, text).c_str(), stderr));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no line is worth a failure
+    }
   }
 
  private:

@@ -45,7 +45,8 @@ TEST(SimulatedCores, ABadIdThatTheLastCoreFindsFailsEveryRankAndBreaksNothing) {
 }
 
 // The caller does all that it may: it reuses its answers' memory as soon as combine returns.
-Scenario rounds(Layer layer, int64_t tokens, Style style, const char* relay = "never") {
+Scenario rounds(const Layer& layer, int64_t tokens, const Style& style,
+                const char* relay = "never") {
   const auto body = [=](Rank& self) {
     const ExpertParallel ep(self.comm, layer.options());
     for (int number = 0; number < 3; ++number) {

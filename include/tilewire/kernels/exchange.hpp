@@ -77,7 +77,7 @@ class Exchange {
   template <class Core>
   [[nodiscard]] TW_FN bool agreed(Core& core, uint64_t signature) const {
     for (uint32_t source = 0; source < link_.size(); ++source) {
-      const TW_GLOBAL uint64_t* theirs = slot<uint64_t>(source, control::kNoticeSignature);
+      const auto* theirs = slot<uint64_t>(source, control::kNoticeSignature);
       core.invalidate(theirs, sizeof(uint64_t));
       if (core.load(theirs) != signature) return false;
     }
