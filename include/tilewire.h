@@ -239,7 +239,7 @@ TW_API tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t coun
 TW_API tw_status tw_event_test(tw_event event, int* ended);
 
 /* Waits until they have. A `timeout_ms` of 0 means the communicator's. A timeout here breaks
- * nothing, and after any failure the copies go on. */
+ * nothing. This and a test fail if the communicator breaks first; tw_close then ends the copies. */
 TW_API tw_status tw_event_wait(tw_event event, int64_t timeout_ms);
 
 /* Neither waits nor cancels. */

@@ -92,6 +92,12 @@ struct Copies::Submission {
   template <class Core>
   kernels::Step step(Core& core) {
     const std::scoped_lock lock(lane.mutex);
+    // The mutex orders the tail.
+    if (const kernels::RingView* ring = lane.abandoned;
+        ring != nullptr &&
+        !kernels::finished(core, ring->record, ring->doorbell, core.acquire(ring->tail), TW_HERE)) {
+      return kernels::Step::kBlocked;
+    }
     if (!windows.empty()) lane.pins.reserve(lane.pins.size() + windows.size());
     const bool whole = lane.channel.submit(core, copies.data(), copies.size(), event.copy_);
     if (!lane.engine) return kernels::Step::kDone;
@@ -210,11 +216,15 @@ void Copies::release() {
   std::array<std::unique_lock<std::mutex>, CopyEngine::kHostChannels> locks;
   for (size_t i = 0; i < lanes_.size(); ++i) {
     locks[i] = std::unique_lock(lanes_[i].mutex);
+    if (lanes_[i].engine) lanes_[i].abandoned = &lanes_[i].channel.view()->ring;
     lanes_[i].channel = {};
     lanes_[i].engine.reset();
   }
   started_->engine->stop();
-  for (Lane& lane : lanes_) lane.pins.clear();
+  for (Lane& lane : lanes_) {
+    lane.abandoned = nullptr;
+    lane.pins.clear();
+  }
   stopped_ = std::move(started_);
 }
 
@@ -259,7 +269,7 @@ Event Copies::submit(const std::shared_ptr<Communicator>& owner,
   const Patience& patience = comm_.heritage().patience;
   if (!Wait(comm_, dooms_copies).run(kernel, patience.timeout_ns)) {
     throw comm_.health().fail(
-        {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s): the copy engine's ring stayed full",
+        {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s): the copy engine's ring did not drain",
                                  comm_.rank(), patience.seconds())});
   }
   event.comm_ = owner;

@@ -109,6 +109,8 @@ class Copies {
     kernels::CopyChannel channel;
     std::shared_ptr<CopyEngine> engine;
     std::vector<Pin> pins;
+    // Of an engine that failed to stop. Plain copies must not overtake what is still in it.
+    const kernels::RingView* abandoned = nullptr;
   };
 
   // These need `mutex_`.

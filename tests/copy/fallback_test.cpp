@@ -101,6 +101,20 @@ TEST(FaultyEngine, HasItsCleanUpRetriedByStopAndByClose) {
   });
 }
 
+TEST(FaultyEngine, ThatFailsToStopHasItsCopiesOvertakenByNoPlainOne) {
+  run_with({}, [](Rank& self, Faults& faults) {
+    const int first = 1;
+    const int second = 2;
+    int target = 0;
+    std::ignore = self.comm.copy(&target, &first, sizeof(int));
+    faults.failing_stops = 1;
+    EXPECT_FAILS(self.comm.stop_copy_engine(), TW_SYSTEM_ERROR);
+    self.comm.copy(&target, &second, sizeof(int)).wait();
+    self.comm.stop_copy_engine();
+    EXPECT_EQ(target, second);
+  });
+}
+
 TEST(FaultyEngine, ThatStallsTimesAWaitOutAndTheCopyGoesOn) {
   run_with({}, [](Rank& self, Faults& faults) {
     const Block source = pattern(3, 100);
@@ -129,7 +143,7 @@ TEST(FaultyEngine, ThatStallsWithAFullRingTimesOutAndLosesNoAcceptedCopy) {
         std::ignore = self.comm.copy(&target[accepted], &source[accepted], 1);
       }
     };
-    EXPECT_FAILS(fill(), TW_TIMEOUT, "ring stayed full");
+    EXPECT_FAILS(fill(), TW_TIMEOUT, "ring did not drain");
     self.comm.close();
     EXPECT_GT(accepted, 100);
     Block expected(source.begin(), source.begin() + static_cast<ptrdiff_t>(accepted));
