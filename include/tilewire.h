@@ -351,6 +351,59 @@ TW_API tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matri
 
 TW_API tw_status tw_plan_destroy(tw_plan plan);
 
+/* ---- Tasks -----------------------------------------------------------------------------------
+ * A task *ends* when its function has returned and every condition that it deferred on holds. One
+ * that fails cancels those that depend on it. A broken communicator cancels all. */
+
+/* clang-format off */
+typedef struct tw_scheduler { uint64_t id; } tw_scheduler; /* A graph of tasks, and its workers. */
+/* clang-format on */
+
+typedef struct tw_scheduler_options {
+  size_t struct_size;
+  /* At most this many, and never more than the rank's threads; 0 is all of those. One worker is the
+   * thread in tw_task_wait, so if there is no other, tasks run only during that call. */
+  int workers;
+  const tw_condition_kind* kinds; /* Kind TW_KIND_USER + i is kinds[i]. They are copied. */
+  size_t kind_count;
+} tw_scheduler_options;
+
+/* Local. `options` may be NULL. */
+TW_API tw_status tw_scheduler_create(tw_comm comm, const tw_scheduler_options* options,
+                                     tw_scheduler* scheduler);
+
+/* Cancels what has not ended, and waits for running functions and for copies that were deferred on.
+ * Its own tasks cannot call this. */
+TW_API tw_status tw_scheduler_destroy(tw_scheduler scheduler);
+
+/* Adds a task, from any thread or task, and does not block. `task` may be NULL. If this fails,
+ * none of the spec's functions is called. */
+TW_API tw_status tw_task_submit(tw_scheduler scheduler, const tw_task_spec* spec, tw_task* task);
+
+/* Runs tasks until `*task` has ended, and fails as that did: with TW_TIMEOUT if a condition never
+ * held, and with TW_TASK_FAILED if it failed or was cancelled. `*culprit` is then the task where
+ * the failure began; it may be NULL.
+ *
+ * A NULL `task` waits for all and gives the first failure. After that, the buffers of failed tasks
+ * cancel no more. `timeout_ms` bounds the call, and passing it changes nothing. With 0, the call
+ * gives up only if functions run for the communicator's timeout and none returns. */
+TW_API tw_status tw_task_wait(tw_scheduler scheduler, const tw_task* task, int64_t timeout_ms,
+                              tw_task* culprit);
+
+/* Lets a manual task end, from any thread, even before it has started. `failure` is NULL, or why
+ * the task fails. A second call is refused, as is one for a task that has ended. */
+TW_API tw_status tw_task_complete(tw_scheduler scheduler, tw_task task, const char* failure);
+
+/* For a task's function, any number of times: the task will not end before `condition` holds. */
+TW_API tw_status tw_defer(const tw_condition* condition);
+
+/* tw_defer, on what tw_wait would wait for. `peer` is one rank. */
+TW_API tw_status tw_window_defer(tw_window window, int peer, int signal, uint64_t count,
+                                 int64_t timeout_ms);
+
+/* tw_defer, on what tw_event_wait would wait for. The event may be destroyed at once. */
+TW_API tw_status tw_event_defer(tw_event event, int64_t timeout_ms);
+
 /* ---- Row operations --------------------------------------------------------------------------
  * The vector code under dispatch and combine, for kernels and baselines of your own. Arguments are
  * not checked, and targets must not overlap sources. `batch_bytes` is how much the whole batch of

@@ -5,8 +5,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
+#include <memory>
 #include <optional>
 #include <stdexcept>
+#include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -101,6 +105,10 @@ class Event : public Owned<tw_event, tw_event_destroy> {
   void wait(std::chrono::milliseconds timeout = {}) const {
     throw_if_failed(tw_event_wait(handle(), timeout.count()));
   }
+  // In a task: makes the task wait instead of its worker.
+  void defer(std::chrono::milliseconds timeout = {}) const {
+    throw_if_failed(tw_event_defer(handle(), timeout.count()));
+  }
 };
 
 class Window : public Owned<tw_window, tw_window_destroy> {
@@ -143,6 +151,11 @@ class Window : public Owned<tw_window, tw_window_destroy> {
     uint64_t seen = 0;
     throw_if_failed(tw_wait(handle(), peer, signal, count, timeout.count(), &seen));
     return seen;
+  }
+  // In a task: makes the task wait instead of its worker.
+  void defer(int peer, uint64_t count, int signal = 0,
+             std::chrono::milliseconds timeout = {}) const {
+    throw_if_failed(tw_window_defer(handle(), peer, signal, count, timeout.count()));
   }
 };
 
@@ -296,6 +309,137 @@ class ExpertParallel : public Owned<tw_ep, tw_ep_destroy> {
 
   tw_comm comm_;
 };
+
+// How to run a task, as in TaskSpec("sum").reads(x, bytes).writes(&total, sizeof(total)).
+class TaskSpec {
+ public:
+  TaskSpec() = default;
+  explicit TaskSpec(std::string name) : name_(std::move(name)) {}
+
+  TaskSpec& after(tw_task task) {
+    after_.push_back(task);
+    return *this;
+  }
+  TaskSpec& reads(const void* data, size_t bytes) {
+    reads_.push_back({data, bytes});
+    return *this;
+  }
+  TaskSpec& writes(const void* data, size_t bytes) {
+    writes_.push_back({data, bytes});
+    return *this;
+  }
+  // It does not end before Scheduler::complete.
+  TaskSpec& manual(std::chrono::milliseconds timeout = {}) {
+    manual_ = timeout;
+    return *this;
+  }
+
+ private:
+  friend class Scheduler;
+
+  std::string name_;
+  std::vector<tw_task> after_;
+  std::vector<tw_span> reads_;
+  std::vector<tw_span> writes_;
+  std::optional<std::chrono::milliseconds> manual_;
+};
+
+// Destroying it cancels what has not ended, so declare it after what its tasks use.
+class Scheduler : public Owned<tw_scheduler, tw_scheduler_destroy> {
+ public:
+  explicit Scheduler(const Comm& comm, int workers = 0,
+                     const std::vector<tw_condition_kind>& kinds = {})
+      : Owned(create(comm, workers, kinds)) {}
+
+  // `function` takes nothing or its own tw_task, and lives until the task has ended. What it throws
+  // fails the task, with that message.
+  template <class Function>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): most callers wait for all
+  tw_task submit(const TaskSpec& how, Function function) const {
+    auto body = std::make_unique<Body<Function>>(how.name_, std::move(function));
+    auto spec = sized<tw_task_spec>();
+    spec.function = Body<Function>::run;
+    spec.context = body.get();
+    spec.release = [](void* context) { delete static_cast<Body<Function>*>(context); };
+    spec.name = body->name.empty() ? nullptr : body->name.c_str();
+    spec.after = how.after_.data();
+    spec.after_count = how.after_.size();
+    spec.reads = how.reads_.data();
+    spec.read_count = how.reads_.size();
+    spec.writes = how.writes_.data();
+    spec.write_count = how.writes_.size();
+    spec.manual = how.manual_ ? 1 : 0;
+    spec.timeout_ms = how.manual_ ? how.manual_->count() : 0;
+    tw_task task{};
+    throw_if_failed(tw_task_submit(handle(), &spec, &task));
+    static_cast<void>(body.release());  // NOLINT(bugprone-unused-return-value): the task's now
+    return task;
+  }
+  template <class Function>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): as above
+  tw_task submit(Function function) const {
+    return submit({}, std::move(function));
+  }
+
+  void wait(tw_task task, std::chrono::milliseconds timeout = {}) const {
+    throw_if_failed(tw_task_wait(handle(), &task, timeout.count(), nullptr));
+  }
+  // For all tasks.
+  void wait(std::chrono::milliseconds timeout = {}) const {
+    throw_if_failed(tw_task_wait(handle(), nullptr, timeout.count(), nullptr));
+  }
+  void complete(tw_task task, const char* failure = nullptr) const {
+    throw_if_failed(tw_task_complete(handle(), task, failure));
+  }
+
+ private:
+  template <class Function>
+  struct Body {
+    Body(std::string title, Function work) : name(std::move(title)), function(std::move(work)) {}
+
+    static const char* run(void* context, [[maybe_unused]] tw_task self) {
+      Body& body = *static_cast<Body*>(context);
+      try {
+        if constexpr (std::is_invocable_v<Function&, tw_task>) {
+          body.function(self);
+        } else {
+          body.function();
+        }
+        return nullptr;
+      } catch (const std::exception& error) {
+        body.thrown = std::current_exception();
+        return error.what();
+      } catch (...) {
+        if (!std::current_exception()) throw;  // A cancelled thread must go on unwinding.
+        return "it threw something that is no std::exception";
+      }
+    }
+
+    std::string name;
+    Function function;
+    std::exception_ptr thrown;  // Keeps the message alive.
+  };
+
+  static tw_scheduler create(const Comm& comm, int workers,
+                             const std::vector<tw_condition_kind>& kinds) {
+    auto options = sized<tw_scheduler_options>();
+    options.workers = workers;
+    options.kinds = kinds.data();
+    options.kind_count = kinds.size();
+    tw_scheduler scheduler{};
+    throw_if_failed(tw_scheduler_create(comm.handle(), &options, &scheduler));
+    return scheduler;
+  }
+};
+
+// In a task: it will not end before `condition` holds.
+inline void defer(const tw_condition& condition) { throw_if_failed(tw_defer(&condition)); }
+
+// The same, until `*counter` is at least `expected`.
+inline void defer(const uint64_t* counter, uint64_t expected,
+                  std::chrono::milliseconds timeout = {}) {
+  defer({TW_KIND_COUNTER, counter, expected, nullptr, timeout.count()});
+}
 
 }  // namespace owners
 }  // namespace tilewire

@@ -15,7 +15,7 @@ LAYERS = [
     ["include/tilewire/host"],
     ["src/devices/*", "src/transports/*", "src/bootstrap"],
     ["src/comm"],
-    ["src/ep"],
+    ["src/ep", "src/scheduler"],
     ["include/tilewire.h"],
     ["include/tilewire.hpp", "src/api"],
     ["include/tilewire/launch.hpp"],

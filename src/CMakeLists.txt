@@ -30,6 +30,14 @@ add_library(tilewire_internal OBJECT
   ep/dispatch.cpp
   ep/layer.cpp
   ep/matrix.cpp
+  scheduler/actors.cpp
+  scheduler/board.cpp
+  scheduler/buffers.cpp
+  scheduler/graph.cpp
+  scheduler/kinds.cpp
+  scheduler/scheduler.cpp
+  scheduler/threads.cpp
+  scheduler/worker.cpp
   transports/shm/arena.cpp
   transports/shm/segment.cpp)
 target_include_directories(tilewire_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
@@ -45,6 +53,7 @@ add_library(tilewire SHARED
   api/ep.cpp
   api/facts.cpp
   api/kernel.cpp
+  api/scheduler.cpp
   api/window.cpp)
 add_library(tilewire::tilewire ALIAS tilewire)
 target_include_directories(tilewire PUBLIC

@@ -18,7 +18,7 @@ typedef TW_ENUM(tw_status) {
   TW_OK = 0,
   TW_INVALID_ARGUMENT = 1, /* In a collective call: on this rank or on any other. */
   TW_MISMATCH = 2,         /* The ranks made different collective calls. */
-  TW_TIMEOUT = 3,          /* Breaks, except in tw_wait and tw_event_wait. */
+  TW_TIMEOUT = 3,          /* Breaks, except in tw_wait, tw_event_wait and tw_task_wait. */
   TW_PEER_LOST = 4,        /* Breaks. A rank died, or left before it had done its part. */
   TW_ABORTED = 5,          /* Breaks. A rank called tw_abort, or a peer was interrupted. */
   TW_INTERRUPTED = 6,      /* Breaks. This rank's `interrupted` callback ended a wait. */
@@ -67,6 +67,65 @@ typedef struct tw_copy_view {
   const void* channels;
   uint32_t count; /* 0 if there is no engine. */
 } tw_copy_view;
+
+/* Names a task. It is a value that needs no releasing, and stays valid after the task has ended. */
+typedef struct tw_task {
+  uint64_t number; /* From 1, in the order of submission. 0 is no task. */
+  uint32_t slot;
+  uint32_t scheduler;
+} tw_task;
+
+typedef struct tw_span {
+  const void* data;
+  size_t bytes;
+} tw_span;
+
+typedef struct tw_task_spec {
+  size_t struct_size;
+  /* Returns NULL, or why it failed: tw_last_error(), say. The text is copied. May be NULL. */
+  const char* (*function)(void* context, tw_task self);
+  void* context;
+  /* Optional. The last thing that a submitted task does, once, even if it is cancelled. */
+  void (*release)(void* context);
+  const char* name; /* Optional, for messages. Must stay valid until the task has ended. */
+
+  /* It starts after these, */
+  const tw_task* after;
+  size_t after_count;
+  /* after earlier tasks that write any byte that it reads or writes, and after those that read any
+   * byte that it writes. */
+  const tw_span* reads;
+  size_t read_count;
+  const tw_span* writes;
+  size_t write_count;
+
+  int manual;         /* Nonzero: it does not end before tw_task_complete. */
+  int64_t timeout_ms; /* For that call, from the function's return. 0: the communicator's. */
+} tw_task_spec;
+
+/* The 64-bit word at a condition's `address` is at least `expected`. Raise it by a release store.
+ */
+#define TW_KIND_COUNTER 0
+/* The first of a scheduler's own kinds. */
+#define TW_KIND_USER 1
+
+typedef struct tw_condition {
+  int kind;
+  const void* address;
+  uint64_t expected;
+  void* context;
+  int64_t timeout_ms; /* 0: the communicator's. */
+} tw_condition;
+
+/* A scheduler calls one of these at a time, on any of its workers. They must not block. */
+typedef struct tw_condition_kind {
+  const char* name;
+  /* Positive if the condition holds, 0 if not yet, negative if it never will. `*seen` is for the
+   * message. */
+  int (*poll)(const tw_condition* condition, uint64_t* seen);
+  /* Optional. Called exactly once for each condition, also for one that did not hold. */
+  void (*retire)(const tw_condition* condition);
+} tw_condition_kind;
 
 #ifdef __cplusplus
 #define TW_INLINE constexpr

@@ -13,6 +13,7 @@
 #include "comm/copies.hpp"
 #include "comm/window.hpp"
 #include "ep/calls.hpp"
+#include "scheduler/scheduler.hpp"
 #include "tilewire.h"
 
 namespace tilewire::api {
@@ -104,6 +105,7 @@ struct Handles {
   HandleTable<std::shared_ptr<ep::Layer>> layers{4, "layer (ep)"};
   HandleTable<ep::Plan> plans{5, "dispatch (plan)"};
   HandleTable<Event> events{6, "event"};
+  HandleTable<std::shared_ptr<scheduler::Scheduler>> schedulers{7, "scheduler"};
 };
 
 // Never destroyed: other threads may call in while the process exits.

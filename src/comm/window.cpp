@@ -134,6 +134,14 @@ void Window::raise(Communicator& comm, uint32_t peer, uint32_t signal) {
   kernels::Window(comm.link(), view()).signal(core, peer, signal);
 }
 
+kernels::Window<shm::Link> Window::for_signal(const Communicator& user, int peer,
+                                              int signal) const {
+  check_peer(peer);
+  check_signal(signal);
+  if (open_comm().get() != &user) reject("the window belongs to another communicator");
+  return {user.link(), view()};
+}
+
 uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) {
   const bool any = peer == kAnyPeer;
   if (!any) check_peer(peer);

@@ -37,6 +37,9 @@ class Window {
   void signal(int peer, int signal);
   void put_signal(int peer, size_t offset, const void* source, size_t bytes, int signal);
   uint64_t wait(int peer, int signal, uint64_t count, int64_t timeout_ns);
+  // For a task of `user`'s that waits for `signal` from `peer` by itself. Checks all three.
+  [[nodiscard]] kernels::Window<shm::Link> for_signal(const Communicator& user, int peer,
+                                                      int signal) const;
 
  private:
   // The last counter is not the caller's: it says that its writer has destroyed the window.

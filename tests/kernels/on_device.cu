@@ -7,6 +7,7 @@
 #include "tilewire/kernels/dispatch.hpp"
 #include "tilewire/kernels/gather.hpp"
 #include "tilewire/kernels/link.hpp"
+#include "tilewire/kernels/poller.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
 #include "tilewire/kernels/window.hpp"
 
@@ -104,6 +105,27 @@ __global__ void start_copy(tw_copy_view view, Copy copy, uint64_t* words, bool* 
 }
 template __global__ void start_copy<CpuFormat>(tw_copy_view, Copy, uint64_t*, bool*);
 template __global__ void start_copy<Ascend950Format>(tw_copy_view, Copy, uint64_t*, bool*);
+
+struct Tally {
+  __device__ bool abandons(const Condition&) const { return false; }
+  __device__ void ended(const Condition&, Verdict, uint64_t) { ++count; }
+  uint32_t count = 0;
+};
+
+using PollerCore = EngineCore<CpuFormat>;
+__global__ void defer_and_poll(ConditionList* list, Condition condition, uint64_t* words,
+                               Poller<PollerCore>::Waiting* table, Tally* tally) {
+  PollerCore core(nullptr, words + 1, words);
+  if (!ConditionWriter(list, 0).post(core, condition)) return;
+  const Kind<PollerCore> kinds[] = {{poll_counter<PollerCore>, nullptr, nullptr},
+                                    {poll_copy<PollerCore>, nullptr, nullptr}};
+  Poller<PollerCore> poller(kinds);
+  poller.use(table, 1);
+  ConditionReader reader(list, 0);
+  poller.collect(core, reader, core.now_ns(), *tally);
+  poller.poll_newest(core, 1, core.now_ns(), *tally);
+  poller.poll(core, 1, core.now_ns(), *tally);
+}
 
 void* const kInstances[] = {reinterpret_cast<void*>(launch<Gather<DirectLink>>),
                             reinterpret_cast<void*>(launch<Dispatch<DirectLink>>),

@@ -1,5 +1,5 @@
 tilewire_add_tests(sim_test LABEL sim
-  engine_test.cpp faults_test.cpp launch_test.cpp moe_test.cpp turns_test.cpp)
+  engine_test.cpp faults_test.cpp launch_test.cpp moe_test.cpp scheduler_test.cpp turns_test.cpp)
 
 # The interface's own suites, unchanged. The others are about real time, threads or the system.
 set(suites BadArgument Combine Dispatch Mismatch Relay Routing Shapes Split Windows)
