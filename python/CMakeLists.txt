@@ -16,6 +16,8 @@ nanobind_add_module(tilewire_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN til
   ext/module.cpp
   ext/numpy.cpp
   ext/scalars.cpp
+  ext/scheduler.cpp
+  ext/task.cpp
   ext/torch.cpp
   ext/waiting.cpp
   ext/window.cpp)

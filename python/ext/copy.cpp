@@ -117,6 +117,11 @@ void PyEvent::wait(nb::handle timeout) const {
   reap();
 }
 
+void PyEvent::defer(nb::handle timeout) const {
+  throw_if_failed(
+      tw_event_defer(handle(), locally("defer", [&] { return to_timeout_ms(timeout); })));
+}
+
 void PyEvent::reap() const {
   InFlight& in_flight = nb::cast<Communicator&>(comm_).in_flight();
   in_flight.forget_if_oldest(*event_);
@@ -130,7 +135,9 @@ void bind_copies(nb::module_& module, nb::class_<Communicator>& communicator) {
                       "The end of some copies. Dropping it neither waits nor cancels.")
       .def("test", &PyEvent::test, "Whether the copies have ended.")
       .def("wait", &PyEvent::wait, "timeout"_a = nb::none(),
-           "Wait until the copies have ended. A Timeout here breaks nothing.");
+           "Wait until the copies have ended. A Timeout here breaks nothing.")
+      .def("defer", &PyEvent::defer, "timeout"_a = nb::none(),
+           "In a task: as wait(), but the task waits and its worker goes on.");
   communicator
       .def("copy", copy, "target"_a.none(), "source"_a.none(),
            "Start a copy between contiguous arrays or regions of windows, and return its Event.\n\n"

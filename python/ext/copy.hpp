@@ -23,6 +23,7 @@ class PyEvent {
   [[nodiscard]] tw_event handle() const { return event_->handle(); }
   [[nodiscard]] bool test() const;
   void wait(nb::handle timeout) const;
+  void defer(nb::handle timeout) const;
 
  private:
   void reap() const;

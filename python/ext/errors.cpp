@@ -23,20 +23,13 @@ const char* class_name(tw_status status) {
       return "Aborted";
     case TW_OUT_OF_MEMORY:
       return "OutOfMemory";
+    case TW_DEVICE_FAULT:
+      return "DeviceFault";
+    case TW_TASK_FAILED:
+      return "TaskFailed";
     default:
       return "Error";
   }
-}
-
-void set_python_error(const Error& error) {
-  const nb::object type = nb::module_::import_("tilewire._errors").attr(class_name(error.status()));
-  // A message may quote the environment, or have been cut inside a character.
-  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
-      error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
-  if (!message) return;
-  const nb::object value =
-      error.status() == TW_PEER_LOST ? type(message, error.rank()) : type(message);
-  PyErr_SetObject(type.ptr(), value.ptr());
 }
 
 // The exception in hand as a status and a reason. Rethrows KeyboardInterrupt and its like.
@@ -66,6 +59,15 @@ std::string text_of(nb::handle object) {
 std::string summary_of(const nb::python_error& error) {
   const std::string message = text_of(error.value());
   return fmt::format("{}: {}", class_of(error.value()), message.substr(0, message.find('\n')));
+}
+
+nb::object exception_of(const Error& error) {
+  const nb::object type = nb::module_::import_("tilewire._errors").attr(class_name(error.status()));
+  // A message may quote the environment, or have been cut inside a character.
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
+      error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
+  if (!message) throw nb::python_error();
+  return error.status() == TW_PEER_LOST ? type(message, error.rank()) : type(message);
 }
 
 void raise_if_failed(tw_status status) {
@@ -101,7 +103,8 @@ void bind_errors() {
     try {
       std::rethrow_exception(thrown);
     } catch (const Error& error) {
-      set_python_error(error);
+      const nb::object value = exception_of(error);
+      PyErr_SetObject(value.type().ptr(), value.ptr());
     }
   });
 }

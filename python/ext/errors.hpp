@@ -27,6 +27,9 @@ inline const char* class_of(nb::handle object) { return Py_TYPE(object.ptr())->t
 // "TypeError: the first line of its message".
 std::string summary_of(const nb::python_error& error);
 
+// The Python exception of its status.
+nb::object exception_of(const Error& error);
+
 // Raises the Python exception for this thread's last failed call, unless `status` is TW_OK.
 void raise_if_failed(tw_status status);
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <memory>
+#include <tuple>
 
 #include "arrays.hpp"
 #include "bindings.hpp"
@@ -144,6 +145,14 @@ class PyWindow {
     return seen;
   }
 
+  void defer(nb::handle peer, nb::handle count, nb::handle signal, nb::handle timeout) const {
+    const auto [source, wanted, index, timeout_ms] = locally("defer", [&] {
+      return std::tuple(to_integer<int>(peer, "peer"), to_integer<uint64_t>(count, "count"),
+                        to_integer<int>(signal, "signal"), to_timeout_ms(timeout));
+    });
+    throw_if_failed(tw_window_defer(handle("defer"), source, index, wanted, timeout_ms));
+  }
+
  private:
   [[nodiscard]] tw_window handle(const char* call) const {
     if (!window_) refuse("{}: the window is closed", call);
@@ -191,6 +200,9 @@ void bind_window(nb::module_& module, nb::class_<Communicator>& communicator) {
            "timeout"_a = nb::none(),
            "Wait until a counter from peer is at least count, and return it.\n\n"
            "A peer of None means the sum over all ranks. A Timeout here breaks nothing.")
+      .def("defer", &PyWindow::defer, "peer"_a.none(), "count"_a, "signal"_a = 0,
+           "timeout"_a = nb::none(),
+           "In a task: as wait(), but the task waits and its worker goes on.")
       .def("close", &PyWindow::close, "Let go, without waiting. Views of local stay valid.")
       .def("__enter__", [](nb::handle_t<PyWindow> self) { return nb::borrow(self); })
       .def("__exit__", [](PyWindow& self, const nb::args&) { self.close(); })

@@ -12,16 +12,30 @@ from ._core import (
     Event,
     ExpertParallel,
     Region,
+    Scheduler,
+    Task,
     Window,
     __version__,
+    defer,
     init,
     unique_id,
 )
-from ._errors import Aborted, Error, InvalidArgument, Mismatch, OutOfMemory, PeerLost, Timeout
+from ._errors import (
+    Aborted,
+    DeviceFault,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    OutOfMemory,
+    PeerLost,
+    TaskFailed,
+    Timeout,
+)
 
 __all__ = [
     "Aborted",
     "Communicator",
+    "DeviceFault",
     "Dispatched",
     "Error",
     "Event",
@@ -31,9 +45,13 @@ __all__ = [
     "OutOfMemory",
     "PeerLost",
     "Region",
+    "Scheduler",
+    "Task",
+    "TaskFailed",
     "Timeout",
     "Window",
     "__version__",
+    "defer",
     "init",
     "unique_id",
 ]

@@ -18,11 +18,19 @@ class OutOfMemory(Error, MemoryError):
 
 
 class Timeout(Error):
-    """A wait passed its deadline. Breaks, except in Window.wait."""
+    """A wait passed its deadline. Breaks, except in a Window, Event or Scheduler."""
 
 
 class Aborted(Error):
     """A rank called abort() or was interrupted. Breaks."""
+
+
+class DeviceFault(Error):
+    """The device found a fault in a kernel, on this rank or another. Breaks."""
+
+
+class TaskFailed(Error):
+    """A task was cancelled because one before it failed, whose exception is the __cause__."""
 
 
 class PeerLost(Error):

@@ -27,6 +27,8 @@ examples_build_and_run_through_find_package() {
   runs_right build/dispatch_combine
   runs_right build/ring
   runs_right build/all_reduce
+  runs_right build/notify
+  runs_right build/deferred_copy
 }
 
 c_example_builds_as_strict_c99_through_pkg_config() {
