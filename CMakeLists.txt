@@ -10,7 +10,7 @@ project(tilewire VERSION ${version} LANGUAGES C CXX
 option(TILEWIRE_CLI "Build the tilewire program" ON)
 option(TILEWIRE_PYTHON "Build the Python extension" OFF)
 option(TILEWIRE_TESTS "Build the tests" OFF)
-option(TILEWIRE_BENCH "Build the comparison with MPI" OFF)
+option(TILEWIRE_BENCH "Build the comparisons with MPI, OpenMP and oneTBB" OFF)
 option(TILEWIRE_WERROR "Treat warnings as errors" OFF)
 set(TILEWIRE_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 

@@ -11,3 +11,13 @@ endif()
 
 add_executable(tilewire_bench_mpi main.cpp mpi_contender.cpp report.cpp)
 target_link_libraries(tilewire_bench_mpi PRIVATE tilewire_harness CLI11::CLI11 MPI::MPI_CXX)
+
+find_package(OpenMP QUIET COMPONENTS CXX)
+find_package(TBB CONFIG QUIET)
+if(NOT OpenMP_CXX_FOUND OR NOT TBB_FOUND)
+  message(FATAL_ERROR "The comparison needs OpenMP and oneTBB. On Debian or Ubuntu:\n"
+                      "  sudo apt-get install libtbb-dev\n")
+endif()
+
+add_executable(tilewire_bench_tasks tasks/main.cpp tasks/openmp.cpp tasks/tbb.cpp)
+target_link_libraries(tilewire_bench_tasks PRIVATE tilewire_harness OpenMP::OpenMP_CXX TBB::tbb)

@@ -6,6 +6,8 @@ add_library(tilewire_harness STATIC
   harness/routing.cpp
   harness/routing_file.cpp
   harness/table.cpp
+  harness/tasks/contenders.cpp
+  harness/tasks/measure.cpp
   harness/workload.cpp)
 target_include_directories(tilewire_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(tilewire_harness
@@ -13,6 +15,7 @@ target_link_libraries(tilewire_harness
 
 add_executable(tilewire_cli
   bench.cpp
+  bench_tasks.cpp
   copy/measure.cpp
   copy/report.cpp
   demo/demo.cpp

@@ -24,4 +24,13 @@ void bench_copy(const CopyRequest& request);
 // Prints `count` tokens' routing, drawn in batches of `request.tokens`.
 void bench_routes(const harness::Request& request, int64_t count);
 
+struct TasksRequest {
+  int64_t tasks = 10'000;
+  int64_t work_ns = 0;
+  int64_t rounds = 100;
+  int workers = 0;
+  bool json = false;
+};
+void bench_tasks(const TasksRequest& request);
+
 }  // namespace tilewire::cli

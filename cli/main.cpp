@@ -68,6 +68,20 @@ int parse_and_run(std::span<char*> argv) {
   routes->add_option("--count", count, "Tokens to print")
       ->required()
       ->check(harness::between(0, 1 << 23));
+  TasksRequest tasks_request;
+  auto* tasks = bench->add_subcommand("tasks", "Time and verify the scheduler, in one process");
+  tasks->add_option("--tasks", tasks_request.tasks, "Tasks in a round")
+      ->check(harness::between(1, 10'000'000))
+      ->capture_default_str();
+  tasks->add_option("--work-ns", tasks_request.work_ns, "How long each computes")
+      ->check(harness::between(0, 1'000'000'000))
+      ->capture_default_str();
+  tasks->add_option("--workers", tasks_request.workers, "At most this many (all of the cores)")
+      ->check(harness::between(1, 1 << 16));
+  tasks->add_option("--rounds", tasks_request.rounds, "Measured rounds")
+      ->check(harness::between(1, 1'000'000))
+      ->capture_default_str();
+  tasks->add_flag("--json", tasks_request.json, "Print JSON");
 
   auto* info_command =
       app.add_subcommand("info", "Show the machine, the back ends and the settings");
@@ -95,6 +109,7 @@ int parse_and_run(std::span<char*> argv) {
   if (*ep) bench_ep(request);
   if (*copy) bench_copy(copy_request);
   if (*routes) bench_routes(request, count);
+  if (*tasks) bench_tasks(tasks_request);
   if (*info_command) info(request.json);
   checked(std::fflush(stdout), "cannot write the output");
   return EXIT_SUCCESS;

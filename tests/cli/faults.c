@@ -1,5 +1,5 @@
-/* Preloaded into the program, this spoils rank 1's bfloat16 results, or any copies, in the way that
- * FAULT names. */
+/* Preloaded into the program, this spoils rank 1's bfloat16 results, or any copies or tasks, in the
+ * way that FAULT names. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -53,4 +53,13 @@ tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_e
       count == 1 && shortened.bytes == strtoul(getenv("FAULT"), NULL, 10) && ++calls > 2;
   shortened.bytes -= 8;
   return real(comm, spoils ? &shortened : transfers, count, event);
+}
+
+/* The task whose number FAULT gives does nothing. */
+tw_status tw_task_submit(tw_scheduler scheduler, const tw_task_spec* spec, tw_task* task) {
+  static unsigned long calls = 0;
+  __typeof__(tw_task_submit)* real = dlsym(RTLD_NEXT, "tw_task_submit");
+  tw_task_spec changed = *spec;
+  if (++calls == strtoul(getenv("FAULT"), NULL, 10)) changed.function = NULL;
+  return real(scheduler, &changed, task);
 }

@@ -173,3 +173,22 @@ def test_a_wrong_copy_fails_the_benchmark(faulty, nbytes):
     result = tilewire(*BRIEF_COPY, env=faulty | {"FAULT": str(nbytes)})
     assert (result.returncode, result.stdout) == (1, "")
     assert f"wrong result from a copy of {nbytes} bytes" in result.stderr
+
+
+BRIEF_TASKS = ["bench", "tasks", "--tasks", 131, "--rounds", 1]
+
+
+def test_every_pattern_of_tasks_is_timed_and_verified():
+    result = json_output(*BRIEF_TASKS, "--workers", 1, "--work-ns", 2000, "--json")
+    assert (result["verified"], result["tasks"], result["workers"]) == (True, 131, 1)
+    assert list(result["patterns"]) == ["chain", "fan-out", "stencil", "deferred"]
+    for scores in result["patterns"].values():
+        assert list(scores) == ["direct", "inferred", "alone", "beside"]
+        assert all(2000 < score["median_ns"] <= score["p99_ns"] for score in scores.values())
+    assert "stencil" in output(*BRIEF_TASKS)
+
+
+def test_a_skipped_task_fails_the_benchmark(faulty):
+    result = tilewire(*BRIEF_TASKS, env=faulty | {"FAULT": "70"})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "direct gave a wrong result for the chain" in result.stderr
