@@ -272,7 +272,7 @@ typedef struct tw_kernel {
   size_t struct_size;
   const char* name;     /* Equal on all ranks. */
   int cores;            /* 1 to 1024. A CPU gives no more than the rank has threads. */
-  size_t state_bytes;   /* Each core's `state`. Each of these three is at most 1 GiB. */
+  size_t state_bytes;   /* Each core's `state`. These three, on all cores, fit in 1 GiB. */
   size_t scratch_bytes; /* Each core's scratch memory. */
   size_t shared_bytes;  /* For each core, in one block that the rank's cores share. */
   const void* args;

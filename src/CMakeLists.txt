@@ -24,6 +24,7 @@ add_library(tilewire_internal OBJECT
   devices/sim/core.cpp
   devices/sim/device.cpp
   devices/sim/memory.cpp
+  devices/sim/past.cpp
   devices/sim/processor.cpp
   devices/sim/world.cpp
   ep/combine.cpp

@@ -12,21 +12,25 @@ using api::required;
 
 namespace {
 
-size_t check_bytes(const char* name, size_t bytes) {
-  constexpr size_t kMostBytes = size_t{1} << 30;
-  if (bytes > kMostBytes) reject("{} is {}, but can be at most {}", name, bytes, kMostBytes);
-  return bytes;
-}
-
 UserKernel check(const tw_kernel& kernel) {
   if (kernel.cores < 1 || kernel.cores > kMostCores) {
     reject("cores is {}, but must be 1 to {}", kernel.cores, kMostCores);
   }
+  constexpr size_t kMostBytes = size_t{1} << 30;
+  size_t room = kMostBytes / kernel.cores;
+  for (const size_t bytes : {kernel.state_bytes, kernel.scratch_bytes, kernel.shared_bytes}) {
+    if (bytes > room) {
+      reject(
+          "state_bytes {}, scratch_bytes {} and shared_bytes {} on {} core(s) come to over 1 GiB",
+          kernel.state_bytes, kernel.scratch_bytes, kernel.shared_bytes, kernel.cores);
+    }
+    room -= bytes;
+  }
   return {&required("the kernel's name", kernel.name),
           static_cast<uint32_t>(kernel.cores),
-          check_bytes("state_bytes", kernel.state_bytes),
-          check_bytes("scratch_bytes", kernel.scratch_bytes),
-          check_bytes("shared_bytes", kernel.shared_bytes),
+          kernel.state_bytes,
+          kernel.scratch_bytes,
+          kernel.shared_bytes,
           kernel.args,
           &required("start", kernel.start),
           &required("step", kernel.step)};

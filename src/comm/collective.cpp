@@ -95,7 +95,7 @@ Health::Matters Collective::unfinished() const {
 
 Failure Collective::give_up(Wait& wait, kernels::Ending ending) {
   const std::vector<int> absent = absent_ranks(comm_.link(), sequence());
-  const std::string awaited = absent.empty() ? "its own kernel" : name_ranks(absent);
+  const std::string awaited = absent.empty() ? "its kernel" : name_ranks(absent);
   if (ending == kernels::Ending::kTimedOut) {
     return comm_.health().fail(
         {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for {}{}", comm_.rank(),
@@ -122,9 +122,10 @@ bool Collective::line_up() {
   sim::Device* sim = comm_.sim();
   if (sim == nullptr) return true;
   Wait wait(comm_, unfinished());
-  const bool settled = sim->world().settle(sim->owner(), wait);
+  const bool gathered =
+      sim->world().gather(sim->memory().space(), comm_.link().size(), sim->owner(), wait);
   if (wait.interrupted()) throw wait.give_up();
-  return settled;
+  return gathered;
 }
 
 void Collective::barrier() {

@@ -65,15 +65,27 @@ class Collective {
   template <class Kernel>
   void launch(const typename Kernel::Args& args, cpu::Batch batch) {
     const typename Kernel::Layout layout(args, comm_.link().size());
-    prepare([&] { comm_.device().prepare(layout, batch); });
+    make_room(layout, batch);
     run<Kernel>(args, layout, batch);
   }
 
-  // A barrier that fails unless all ranks give this signature.
-  void agree(const Signature& signature);
+  // The same for a kernel that may make no exchange, in which a rank could have refused.
+  template <class Kernel>
+  void launch_agreed(const Signature& signature, const typename Kernel::Args& args,
+                     cpu::Batch batch) {
+    const typename Kernel::Layout layout(args, comm_.link().size());
+    make_room(layout, batch);
+    agree(signature);
+    line_up();  // Every cache then predates every write, so no missing invalidate is lucky.
+    try {
+      run<Kernel>(args, layout, batch, true);
+    } catch (const std::exception&) {
+      comm_.abort();  // Unless it is broken already, peers would wait for this rank.
+      throw;
+    }
+  }
+
   void barrier();
-  // On sim, a rank leaves an exchange alone; this makes all go on together. False if it cannot.
-  bool line_up();
 
   // Every rank's `own`, by rank.
   template <class T>
@@ -88,16 +100,26 @@ class Collective {
   void wait_elsewhere(const std::function<void(const Patience&)>& work);
 
  private:
+  // A barrier that fails unless all ranks give this signature.
+  void agree(const Signature& signature);
+  // On sim, a rank leaves an exchange alone; this makes all go on together. False if it cannot.
+  bool line_up();
+
+  template <class Layout>
+  void make_room(const Layout& layout, cpu::Batch batch) {
+    if (comm_.sim() == nullptr) prepare([&] { comm_.device().prepare(layout, batch); });
+  }
+
   template <class Kernel>
   void run(const typename Kernel::Args& args, const typename Kernel::Layout& layout,
-           cpu::Batch batch) {
+           cpu::Batch batch, bool uses_windows = false) {
     Wait wait(comm_, unfinished());
     const int64_t timeout_ns = comm_.heritage().patience.timeout_ns;
     if (sim::Device* sim = comm_.sim()) {
-      const kernels::Ending ending =
-          sim->run<Kernel>({batch.cores != 0 ? batch.cores : sim->choose_cores(),
-                            layout.scratch_bytes, layout.shared_bytes, &wait, timeout_ns},
-                           comm_.link(), args);
+      const kernels::Ending ending = sim->run<Kernel>(
+          {batch.cores != 0 ? batch.cores : sim->choose_cores(), layout.scratch_bytes,
+           layout.shared_bytes, &wait, timeout_ns, uses_windows},
+          comm_.link(), args);
       if (ending != kernels::Ending::kDone || wait.interrupted()) throw give_up(wait, ending);
       return;
     }

@@ -84,16 +84,9 @@ class Adapter {
 }  // namespace
 
 void launch(Collective& call, const UserKernel& kernel) {
-  const cpu::Batch batch{.cores = kernel.cores};
-  const Adapter::Layout layout(kernel, 0);
-  // The kernel may make no exchange in which a rank could refuse, so all that can fail comes first.
-  const Signature signature = call.prepare([&] {
-    call.comm().device().prepare(layout, batch);
-    return Signature(fmt::format("launch(\"{}\")", kernel.name));
-  });
-  call.agree(signature);
-  call.line_up();  // Every cache then predates every write, so no missing invalidate is lucky.
-  call.launch<Adapter>(kernel, batch);
+  const Signature signature =
+      call.prepare([&] { return Signature(fmt::format("launch(\"{}\")", kernel.name)); });
+  call.launch_agreed<Adapter>(signature, kernel, {.cores = kernel.cores});
 }
 
 }  // namespace tilewire

@@ -34,10 +34,12 @@ Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size
   offsets_ = call.all_gather(signature, uint64_t{block_.offset()});
   if (sim::Device* sim = comm->sim()) {
     const sim::World::Lock lock(sim->world());
+    simulated_parts_ = std::make_shared<std::vector<sim::Bytes>>();
     for (uint32_t peer = 0; peer < layout_.ranks; ++peer) {
-      sim->memory().expect_loads(
-          {comm->link().direct(peer, offsets_[peer] + layout_.data()), bytes});
+      simulated_parts_->emplace_back(comm->link().direct(peer, offsets_[peer] + layout_.data()),
+                                     bytes);
     }
+    sim->memory().note_window(simulated_parts_);
   }
 }
 

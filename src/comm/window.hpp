@@ -58,7 +58,8 @@ class Window {
   kernels::WindowLayout layout_{};
   shm::Block block_;
   std::vector<uint64_t> offsets_;  // of each rank's block
-  std::mutex sent_mutex_;          // Makes this rank's threads one writer.
+  std::shared_ptr<std::vector<sim::Bytes>> simulated_parts_;
+  std::mutex sent_mutex_;  // Makes this rank's threads one writer.
 };
 
 }  // namespace tilewire

@@ -29,7 +29,7 @@ void hand_over(const Rank& self, Flaw flaw) {
       if (!std::exchange(started, true)) w.signal(core, 1, 0);
       return w.arrived(core, 1, 0, 1) ? Step::kDone : Step::kBlocked;
     }
-    if (flaw == Flaw::kEarlyInvalidate && !std::exchange(started, true)) core.invalidate(number, 4);
+    if (flaw == Flaw::kEarlyInvalidate) core.invalidate(number, sizeof(int));
     if (!w.arrived(core, 0, 0, 1)) return Step::kBlocked;
     if (flaw == Flaw::kNone || flaw == Flaw::kNoWriteBack) core.invalidate(number, sizeof(int));
     EXPECT_EQ(core.load(number), 7);
@@ -83,8 +83,8 @@ TEST(Faults, AMissingInvalidateIsAStaleReadOnEverySeed) {
   EXPECT_EQ(stale_reads(Flaw::kNoInvalidate), kSeeds);
 }
 
-TEST(Faults, AnInvalidateBeforeTheWaitIsAStaleReadIfTheWriterIsLate) {
-  EXPECT_GT(stale_reads(Flaw::kEarlyInvalidate), 0);
+TEST(Faults, AnInvalidateBeforeTheWaitIsAStaleReadOnEverySeed) {
+  EXPECT_EQ(stale_reads(Flaw::kEarlyInvalidate), kSeeds);
 }
 
 template <class Body>
@@ -139,6 +139,99 @@ TEST(Faults, ChangingTheSourceOfACopyBeforeItsDrainIsReported) {
   expect_fault(body, "writes at " + here(__LINE__ - 3), "may still be reading");
 }
 
+// Core 1 acts, and core 0 reacts once it sees the flag that core 1 was given.
+template <class Act, class React>
+void expect_fault_between_cores(Act act, React react, const std::string& what) {
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    run_ranks(1, on_sim(seed), [&](Rank& self) {
+      const Window window = self.comm.window(sizeof(uint64_t));
+      const auto body = [&](auto& core, const KernelWindow& w) {
+        if (core.index() == 1) {
+          act(core, w.data<uint64_t>(0));
+        } else {
+          if (!core.reached(w.data<uint64_t>(0), 1)) return Step::kBlocked;
+          react(core);
+        }
+        return Step::kDone;
+      };
+      EXPECT_FAILS(run_script(self.comm, window, body, {.cores = 2}), TW_DEVICE_FAULT, what);
+    });
+  }
+}
+
+TEST(Faults, GuardsOnTheWrongSideOfASignalAreReportedInAnyMemory) {
+  int number = 0;
+  int other = 7;
+  const auto read = [&](auto& core) {
+    core.invalidate(&number, sizeof(int));
+    core.load(&number);
+  };
+  const auto stores = [&](auto& core, uint64_t* flag) {
+    core.store(&number, 7);
+    core.release(flag, 1);
+    core.write_back(&number, sizeof(int));
+  };
+  const auto copies = [&](auto& core, uint64_t* flag) {
+    core.copy(&number, &other, sizeof(int));
+    core.release(flag, 1);
+    core.drain();
+  };
+  expect_fault_between_cores(stores, read, "no write_back first");
+  expect_fault_between_cores(copies, read, "no drain first");
+  expect_fault_between_cores(copies, [&](auto& core) { core.store(&other, 9); }, "writes too soon");
+}
+
+TEST(Faults, AMissingInvalidateOfTheCallersOwnMemoryIsReported) {
+  int number = 0;
+  const auto stores = [&](auto& core, uint64_t* flag) {
+    core.store(&number, 7);
+    core.write_back(&number, sizeof(int));
+    core.release(flag, 1);
+  };
+  expect_fault_between_cores(stores, [&](auto& core) { core.load(&number); }, "stale read");
+}
+
+TEST(Faults, AWriteBackOfTheCallersOwnMemoryCoversOnlyTheBytesNamed) {
+  alignas(64) std::array<int, 2> numbers{};
+  const auto body = [&](auto& core, const KernelWindow& /*w*/) {
+    for (int& number : numbers) core.store(&number, 1);
+    core.write_back(numbers.data(), sizeof(int));
+    return Step::kDone;
+  };
+  expect_fault(body, "ends with no write_back", here(__LINE__ - 4));
+}
+
+TEST(Faults, UsesOfTheCoresBarrierThatACpuCannotServeAreReported) {
+  const auto all_poll = [](auto& core, const KernelWindow& /*w*/) {
+    return core.all_arrived() ? Step::kDone : Step::kBlocked;
+  };
+  expect_fault(all_poll, "only core 0", here(__LINE__ - 2), 2);
+  const auto twice = [](auto& core, const KernelWindow& /*w*/) {
+    for (int i = 0; i < 2; ++i) core.arrive();
+    return Step::kDone;
+  };
+  expect_fault(twice, "arrives again", "core 0");
+}
+
+TEST(Faults, AKernelThatWatchesTheClockOrPollsOneRankAStepIsNoDeadlock) {
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    run_ranks(8, on_sim(seed), [](Rank& self) {
+      const Window window = self.comm.window(0);
+      const auto body = [start = int64_t{-1}, steps = 0U](auto& core,
+                                                          const KernelWindow& w) mutable {
+        if (w.rank() == 0)
+          return w.arrived(core, steps++ % w.size(), 0, 1) ? Step::kDone : Step::kBlocked;
+        if (w.rank() != 7) return Step::kDone;
+        if (start < 0) start = core.now_ns();
+        if (core.now_ns() - start < 1'000'000) return Step::kBlocked;
+        w.signal(core, 0, 0);
+        return Step::kDone;
+      };
+      run_script(self.comm, window, body);
+    });
+  }
+}
+
 TEST(Faults, BulkOperationsLandLateInPiecesAndOutOfOrder) {
   constexpr size_t kBytes = 1000;
   struct Seen {
@@ -178,10 +271,11 @@ TEST(Faults, ADeadlockIsReportedAtOnceWithEveryPlace) {
     const auto body = [](auto& core, const KernelWindow& w) {
       return w.arrived(core, (w.rank() + 1) % w.size(), 0, 5) ? Step::kDone : Step::kBlocked;
     };
-    const std::string wait = "(2 cores) waits at " + here(__LINE__ - 2) + " for 5, and sees 0";
+    const std::string place = here(__LINE__ - 2);
+    const std::string wait = "core 0 (and 1 more) waits at " + place + " for 5, and sees 0";
     const auto start = Clock::now();
     EXPECT_FAILS(run_script(self.comm, window, body, {.cores = 2}), TW_TIMEOUT, "deadlock",
-                 "rank 0 " + wait, "rank 1 " + wait, "rank 2 " + wait);
+                 "rank 0, " + wait, "rank 1, " + wait, "rank 2, " + wait);
     EXPECT_LT(Clock::now() - start, 20s);  // The timeout is 60 s.
   });
 }

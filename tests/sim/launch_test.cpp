@@ -1,6 +1,8 @@
 // Users' kernels, on both devices.
 #include <unistd.h>
 
+#include <thread>
+
 #include "script.hpp"
 #include "support/exchange.hpp"
 #include "support/expect.hpp"
@@ -107,29 +109,42 @@ TEST_P(Launch, BadArgumentsAndOtherNamesFailEveryRankBeforeAnythingRuns) {
   });
 }
 
+// Only the last core waits, so on a CPU with threads to spare the leader has finished.
 constexpr auto kAwaitsRankOne = [](auto& core, const KernelWindow& w) {
-  return w.arrived(core, 1, 0, 1) ? Step::kDone : Step::kBlocked;
+  return core.index() + 1 != core.count() || w.arrived(core, 1, 0, 1) ? Step::kDone
+                                                                      : Step::kBlocked;
 };
 
-TEST_P(Launch, AKernelThatWaitsForeverTimesOut) {
+TEST_P(Launch, ThreadsThatWaitForeverTimeOut) {
   JobOptions options = device();
-  options.timeout = 1s;
-  run_ranks(2, options, [](Rank& self) {
-    const Window window = self.comm.window(0);
-    EXPECT_FAILS(run_script(self.comm, window, kAwaitsRankOne, {.cores = 2}), TW_TIMEOUT,
-                 "timed out");
-  });
+  options.timeout = 500ms;
+  options.environment["TILEWIRE_THREADS"] = "2";
+  for (const int cores : {1, 2}) {
+    run_ranks(2, options, [cores](Rank& self) {
+      const Window window = self.comm.window(0);
+      EXPECT_FAILS(run_script(self.comm, window, kAwaitsRankOne, {.cores = cores}), TW_TIMEOUT,
+                   "timed out");
+    });
+  }
 }
 
-TEST_P(Launch, APeerThatDiesInItsKernelIsLost) {
-  run_ranks(2, device(), [](Rank& self) {
-    const Window window = self.comm.window(0);
-    const auto body = [](auto& core, const KernelWindow& w) {
-      if (w.rank() == 1) die();
-      return kAwaitsRankOne(core, w);
-    };
-    EXPECT_FAILS(run_script(self.comm, window, body), TW_PEER_LOST, "rank 1 is lost");
-  });
+TEST_P(Launch, ThreadsThatWaitForAPeerWhichDiesLoseIt) {
+  JobOptions options = device();
+  options.environment["TILEWIRE_THREADS"] = "2";
+  for (const int cores : {1, 2}) {
+    run_ranks(2, options, [cores](Rank& self) {
+      const Window window = self.comm.window(0);
+      const auto body = [](auto& core, const KernelWindow& w) {
+        if (w.rank() == 1 && core.index() == 0) {
+          std::this_thread::sleep_for(50ms);
+          die();
+        }
+        return kAwaitsRankOne(core, w);
+      };
+      EXPECT_FAILS(run_script(self.comm, window, body, {.cores = cores}), TW_PEER_LOST,
+                   "rank 1 is lost");
+    });
+  }
 }
 
 TEST(Guards, AUsersWaitForASignalMatters) {

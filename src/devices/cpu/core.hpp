@@ -32,6 +32,9 @@ struct Launch {
   uint32_t cores = 1;
   // Of all workers at all barriers. An atomic add is fine here: it never leaves the process.
   std::atomic<uint64_t> arrivals{0};
+  std::atomic<uint32_t> ended{0};  // workers
+  std::atomic<bool> timed_out{
+      false};  // A worker has. Relaxed: `ended` orders it where that matters.
 };
 
 class Core : public kernels::SerialOps, public host::CoherentOps {
@@ -88,7 +91,10 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
     streamed_ = false;
   }
 
-  [[nodiscard]] bool stopped() const { return launch_.supervisor->stopped(index_ == 0); }
+  [[nodiscard]] bool stopped() const {
+    return launch_.supervisor->stopped(index_ == 0) ||
+           (index_ == 0 && launch_.timed_out.load(std::memory_order_relaxed));
+  }
 
   // Spins, then offers the core to others, then sleeps.
   void idle(int64_t waited_ns) {
@@ -99,8 +105,9 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
     } else if (!ticket_) {
       ticket_ = launch_.bell->listen();  // The caller polls once more before the sleep.
     } else {
-      const int64_t left = index_ == 0 ? launch_.timeout_ns - waited_ns : kLongestSleepNs;
-      ticket_ = launch_.bell->sleep(*ticket_, std::min(left, kLongestSleepNs));
+      const int64_t left = launch_.timeout_ns - waited_ns;  // A wait for workers may outlast it.
+      ticket_ = launch_.bell->sleep(*ticket_,
+                                    left > 0 ? std::min(left, kLongestSleepNs) : kLongestSleepNs);
       if (index_ == 0) launch_.supervisor->woke();
     }
   }

@@ -68,8 +68,8 @@ class Device {
       Core core(launch, index, scratch + (index * layout.scratch_bytes));
       Kernel kernel(core, link, args, shared);
       try {
-        const kernels::Ending ending =
-            kernels::run(core, kernel, index == 0 ? timeout_ns : INT64_MAX);
+        kernels::Ending ending = kernels::run(core, kernel, timeout_ns);
+        if (launch.cores > 1) ending = meet(core, launch, ending);
         if (ending == kernels::Ending::kDone) return;
         // Relaxed: Team::run orders it, and the load below.
         finished.store(false, std::memory_order_relaxed);
@@ -94,6 +94,33 @@ class Device {
   static constexpr size_t kLeastStreamedBytes = size_t{256} << 10;
 
   struct alignas(kernels::kLineBytes) Line {};
+
+  struct AwaitWorkers {
+    [[nodiscard]] kernels::Step step(Core& /*core*/) const {
+      // Acquire: pairs with the release in meet.
+      const bool all = launch.ended.load(std::memory_order_acquire) == launch.cores - 1;
+      return all ? kernels::Step::kDone : kernels::Step::kBlocked;
+    }
+
+    const Launch& launch;
+  };
+
+  // Only the leader looks out for lost peers and interrupts, so it stays until the workers have
+  // ended. Its ending then stands for theirs too.
+  static kernels::Ending meet(Core& core, Launch& launch, kernels::Ending ending) {
+    using kernels::Ending;
+    if (core.index() != 0) {
+      if (ending == Ending::kTimedOut) launch.timed_out.store(true, std::memory_order_relaxed);
+      // Release: pairs with the acquire in AwaitWorkers, and publishes `timed_out`.
+      launch.ended.fetch_add(1, std::memory_order_release);
+      Bell::fence();
+      launch.bell->ring();
+      return ending;
+    }
+    AwaitWorkers workers{launch};
+    if (ending == Ending::kDone) ending = kernels::run(core, workers, INT64_MAX);
+    return launch.timed_out.load(std::memory_order_relaxed) ? Ending::kTimedOut : ending;
+  }
 
   [[nodiscard]] uint32_t threads_for(Batch batch) const {
     return std::clamp<size_t>(batch.cores != 0 ? batch.cores : batch.bytes / kBytesPerThread, 1,

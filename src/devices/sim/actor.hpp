@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "base/error.hpp"
@@ -11,6 +12,8 @@
 namespace tilewire::sim {
 
 inline constexpr int64_t kNever = INT64_MAX;
+// In simulated time: long enough for others to take a few hundred steps.
+inline constexpr int64_t kMomentNs = 200'000;
 
 class Actor {
  public:
@@ -22,6 +25,7 @@ class Actor {
   [[nodiscard]] virtual int64_t alarm_ns() const { return kNever; }
   // What it waits for, as the end of a sentence; empty if it only waits for work.
   [[nodiscard]] virtual std::string wait() const { return {}; }
+  [[nodiscard]] virtual std::optional<uint32_t> core_index() const { return std::nullopt; }
   // Whether another thread of the program may end that wait, so that it is no deadlock.
   [[nodiscard]] virtual bool watches_host() const { return false; }
 

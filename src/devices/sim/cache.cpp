@@ -1,71 +1,31 @@
 #include "devices/sim/cache.hpp"
 
-#include <algorithm>
-#include <bit>
-
 #include "base/error.hpp"
 
 namespace tilewire::sim {
-namespace {
-
-using kernels::kLineBytes;
-
-constexpr uint64_t kWholeLine = UINT64_MAX;
-
-uintptr_t line_of(uintptr_t address) { return address / kLineBytes * kLineBytes; }
-
-template <class Action>
-void for_each_bit(uint64_t mask, Action action) {
-  for (; mask != 0; mask &= mask - 1) action(static_cast<size_t>(std::countr_zero(mask)));
-}
-
-}  // namespace
-
-template <class Action>
-void Cache::for_each_line(Bytes bytes, Action action) {
-  if (bytes.size() == 0) return;
-  for (uintptr_t line = line_of(bytes.begin); line < bytes.end; line += kLineBytes) {
-    action(line, mask_of(line, bytes));
-  }
-}
-
-Cache::Mask Cache::mask_of(uintptr_t line, Bytes bytes) {
-  const size_t before = std::max(bytes.begin, line) - line;
-  const size_t after = line + kLineBytes - std::min(bytes.end, line + kLineBytes);
-  return (kWholeLine << before) & (kWholeLine >> after);
-}
-
-void Cache::fill(Line& line, Mask bytes, const char* source) {
-  for_each_bit(bytes, [&](size_t i) { line.data[i] = source[i]; });
-  line.valid |= bytes;
-}
 
 bool Cache::outdated(const Line& line, Mask bytes, uintptr_t address) {
   bool differs = false;
-  for_each_bit(bytes & ~line.dirty,
-               [&](size_t i) { differs |= line.data[i] != pointer(address)[i]; });
+  for_each_byte(bytes & ~line.dirty,
+                [&](size_t i) { differs |= line.data[i] != pointer(address)[i]; });
   return differs;
 }
 
 Cache::Line& Cache::fetch(uintptr_t address, Mask needed) {
-  Line& line = lines_[address];
-  const char* source = pointer(address);
-  if (line.valid == 0) {
-    if (const auto page = snapshot_.find(address - (address % kPageBytes));
-        page != snapshot_.end()) {
-      source = &page->second[address % kPageBytes];
-      needed = kWholeLine;
-    } else if (memory_.in_arenas(address)) {
-      memory_.expect_loads({source, kLineBytes});
-      needed = kWholeLine;
-    }
-  }
-  fill(line, needed & ~line.valid, source);
+  const auto [entry, fresh] = lines_.try_emplace(address);
+  Line& line = entry->second;
+  if (fresh) line.whole = memory_.in_arenas(address) || past_.has_page(address);
+  const Mask missing = (line.whole ? kWholeLine : needed) & ~line.valid;
+  if (missing == 0) return line;
+  copy_bytes(line.data.data(), pointer(address),
+             missing & ~past_.recall(address, missing, line.data));
+  line.valid |= missing;
   return line;
 }
 
 void Cache::load(char* value, Bytes bytes, Place place) {
   for_each_line(bytes, [&](uintptr_t address, Mask mask) {
+    memory_.note_load(address);
     const Line& line = fetch(address, mask);
     if (outdated(line, mask, address)) {
       fail(TW_DEVICE_FAULT,
@@ -73,46 +33,74 @@ void Cache::load(char* value, Bytes bytes, Place place) {
            "invalidate must come after the wait for the writer, and before the load",
            name_of(place));
     }
-    for_each_bit(mask, [&](size_t i) { *value++ = line.data[i]; });
+    for_each_byte(mask, [&](size_t i) { *value++ = line.data[i]; });
+    if (before_invalidate_.contains(address)) learn();  // It polls with plain loads.
   });
 }
 
 void Cache::store(Bytes bytes, const char* value, Place place) {
   for_each_line(bytes, [&](uintptr_t address, Mask mask) {
     Line& line = fetch(address, 0);
-    for_each_bit(mask, [&](size_t i) { line.data[i] = *value++; });
+    for_each_byte(mask, [&](size_t i) { line.data[i] = *value++; });
     line.valid |= mask;
     line.dirty |= mask;
     line.stored = place;
     dirty_lines_.insert(address);
+    stored_lines_.insert(address);
+    before_invalidate_.erase(address);
   });
 }
 
 bool Cache::write_back(Bytes bytes, Place place) {
   if (bytes.size() == 0) return false;
-  const auto first = dirty_lines_.lower_bound(line_of(bytes.begin));
-  const auto end = dirty_lines_.lower_bound(bytes.end);
-  if (first == end) return false;
-  std::for_each(first, end, [&](uintptr_t address) {
+  bool any = false;
+  auto next = dirty_lines_.lower_bound(line_of(bytes.begin));
+  while (next != dirty_lines_.end() && *next < bytes.end) {
+    const uintptr_t address = *next++;
     Line& line = lines_.at(address);
-    if (outdated(line, line.valid, address)) {
+    if (line.whole && outdated(line, kWholeLine, address)) {
       fail(TW_DEVICE_FAULT,
            "undoes another write at {}: it writes back the whole line that it stored to at {}, and "
-           "the rest of that line has changed since it was fetched. Give each writer its own line",
+           "the rest of that line has changed since it was fetched. Give each writer its own line, "
+           "or wait for that write and invalidate before storing",
            name_of(place), name_of(line.stored));
     }
-    for_each_bit(line.dirty, [&](size_t i) { pointer(address)[i] = line.data[i]; });
-    line.dirty = line.overtaken = 0;
-  });
-  dirty_lines_.erase(first, end);
-  return true;
+    const Mask written = line.whole ? line.dirty : line.dirty & mask_of(address, bytes);
+    for_each_byte(written, [&](size_t i) { past_.keep({pointer(address + i), 1}); });
+    copy_bytes(pointer(address), line.data.data(), written);
+    any |= written != 0;
+    line.dirty &= ~written;
+    line.overtaken &= ~written;
+    if (line.overtaken == 0) overtaken_lines_.erase(address);
+    if (line.dirty == 0) dirty_lines_.erase(address);
+  }
+  return any;
 }
 
 void Cache::invalidate(Bytes bytes) {
   for_each_line(bytes, [&](uintptr_t address, Mask mask) {
     Line& line = fetch(address, mask);
-    fill(line, (line.valid == kWholeLine ? kWholeLine : mask) & ~line.dirty, pointer(address));
+    const Mask clean = (line.whole ? kWholeLine : mask) & ~line.dirty;
+    if (line.lessons == lessons_ && outdated(line, clean, address)) {
+      before_invalidate_.try_emplace(address, line);
+    }
+    copy_bytes(line.data.data(), pointer(address), clean);
+    // Other bytes of the host's line may still have to be invalidated.
+    if (line.whole) line.lessons = lessons_;
   });
+}
+
+void Cache::learn() {
+  before_invalidate_.clear();
+  ++lessons_;
+}
+
+void Cache::end_wait() {
+  for (const auto& [address, before] : before_invalidate_) {
+    Line& line = lines_.at(address);
+    copy_bytes(line.data.data(), before.data.data(), before.valid & ~before.dirty);
+  }
+  learn();
 }
 
 std::optional<Place> Cache::dirty(Bytes bytes) const {
@@ -126,17 +114,19 @@ std::optional<Place> Cache::dirty(Bytes bytes) const {
 }
 
 void Cache::overtake() {
-  for (const uintptr_t address : dirty_lines_) {
+  for (const uintptr_t address : std::exchange(stored_lines_, {})) {
     Line& line = lines_.at(address);
     line.overtaken = line.dirty;
+    if (line.dirty != 0) overtaken_lines_.insert(address);
   }
 }
 
-std::vector<std::pair<Bytes, Place>> Cache::overtaken() const {
+std::vector<std::pair<Bytes, Place>> Cache::overtaken(size_t most) const {
   std::vector<std::pair<Bytes, Place>> runs;
-  for (const uintptr_t address : dirty_lines_) {
+  for (const uintptr_t address : overtaken_lines_) {
+    if (most-- == 0) break;
     const Line& line = lines_.at(address);
-    for_each_bit(line.overtaken, [&](size_t i) {
+    for_each_byte(line.overtaken, [&](size_t i) {
       if (runs.empty() || runs.back().first.end != address + i) {
         runs.emplace_back(Bytes(pointer(address + i), 0), line.stored);
       }

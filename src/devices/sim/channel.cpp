@@ -105,7 +105,7 @@ void Channel::check(const Processor& core, uint64_t position, Place place) {
       }
     }
     // This channel's own copies come first anyway.
-    if (const auto story = device_->memory().debt_in(copy.source, debtor_)) {
+    if (const auto story = device_->memory().debt_in(copy.source, false, debtor_)) {
       fail(TW_DEVICE_FAULT, "has a stale source: {}", *story);
     }
     accepted_.push_back({copy, place});
@@ -157,13 +157,14 @@ void Channel::finish() {
 
 // Lets the simulator report a core that reads a target too soon.
 void Channel::publish_debts() {
-  std::vector<std::pair<Bytes, std::string>> debts;
+  std::vector<Memory::Owed> debts;
   for (const auto& [copy, place] : accepted_) {
     if (debts.size() == kMostDebts) break;
     if (is_completion(copy)) continue;
-    debts.emplace_back(copy.target, fmt::format("rank {} began to copy there at {}, and that copy "
-                                                "has not ended",
-                                                device_->world().rank(), name_of(place)));
+    debts.push_back({copy.target, false,
+                     fmt::format("rank {} began to copy there at {}, and that copy "
+                                 "has not ended",
+                                 device_->world().rank(), name_of(place))});
   }
   device_->memory().owe(debtor_, debts);
 }

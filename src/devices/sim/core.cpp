@@ -23,7 +23,7 @@ Step Runner::step() {
   try {
     return advance();
   } catch (const std::exception&) {
-    ending_ = kernels::Ending::kStopped;
+    end(kernels::Ending::kStopped);
     const Failure failure = Failure::current();
     if (failure.status() != TW_DEVICE_FAULT) throw;
     fail(TW_DEVICE_FAULT, "rank {}, core {} {}", world_.rank(), index_, failure.what());
@@ -31,18 +31,31 @@ Step Runner::step() {
 }
 
 Step Runner::advance() {
+  if (now_ns() < paused_until_ns_) return Step::kBlocked;
+  if (finished_) return end(kernels::Ending::kDone);
   if (world_.draw(2) == 0 && processor_.deliver()) return Step::kAdvanced;
   const IeeeMode mode;
   Core core(processor_);
   const Step step = task_.step(core);
-  processor_.publish_debts();
-  if (step == Step::kDone) processor_.check_finished();
-  alarm_ns_.reset();
-  if (watchdog_.ends(*this, step)) {
-    ending_ = watchdog_.ending();
-    return Step::kDone;
+  // Gives those whom it has misled the time to act on it.
+  if (processor_.publish_debts()) paused_until_ns_ = now_ns() + kMomentNs;
+  if (step == Step::kDone) {
+    processor_.check_finished();
+    finished_ = true;
+    return Step::kAdvanced;
   }
+  alarm_ns_.reset();
+  if (watchdog_.ends(*this, step)) return end(watchdog_.ending());
   return alarm_ns_ && !processor_.deliver() ? Step::kBlocked : Step::kAdvanced;
+}
+
+Step Runner::end(kernels::Ending ending) {
+  task_.ended(ending);
+  return Step::kDone;
+}
+
+int64_t Runner::alarm_ns() const {
+  return now_ns() <= paused_until_ns_ ? paused_until_ns_ : alarm_ns_.value_or(now_ns());
 }
 
 void Runner::idle(int64_t waited_ns) {

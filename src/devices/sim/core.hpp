@@ -31,15 +31,14 @@ class Runner final : public Actor {
     size_t scratch_bytes;
     Supervisor* supervisor;
     int64_t timeout_ns;
+    std::function<void(kernels::Ending)> ended;  // A fault counts as a stop.
   };
 
   Runner(World& world, const Owner& owner, Cluster& cluster, uint32_t index, Task task);
 
-  // Empty while it runs. A fault counts as a stop.
-  [[nodiscard]] std::optional<kernels::Ending> ending() const { return ending_; }
-
   kernels::Step step() override;
-  [[nodiscard]] int64_t alarm_ns() const override { return alarm_ns_.value_or(kNever); }
+  [[nodiscard]] int64_t alarm_ns() const override;
+  [[nodiscard]] std::optional<uint32_t> core_index() const override { return index_; }
   [[nodiscard]] std::string wait() const override { return processor_.wait(); }
 
   // For kernels::Watchdog. Cores step one at a time, so each may ask what a leader does.
@@ -50,6 +49,7 @@ class Runner final : public Actor {
 
  private:
   kernels::Step advance();
+  kernels::Step end(kernels::Ending ending);
 
   World& world_;
   uint32_t index_;
@@ -57,7 +57,8 @@ class Runner final : public Actor {
   Processor processor_;
   kernels::Watchdog watchdog_;
   std::optional<int64_t> alarm_ns_;  // while it is blocked
-  std::optional<kernels::Ending> ending_;
+  int64_t paused_until_ns_ = -1;
+  bool finished_ = false;
   World::Part part_;
 };
 

@@ -1,6 +1,5 @@
 #include "devices/sim/device.hpp"
 
-#include <algorithm>
 #include <deque>
 
 namespace tilewire::sim {
@@ -15,23 +14,23 @@ uint32_t Device::choose_cores() {
 
 Ending Device::run(const Launch& launch, const std::function<Stepper(void*)>& make) {
   const World::Lock lock(*world_);
-  Cluster cluster(*world_, memory_, launch.cores, launch.cores * launch.shared_bytes);
+  Cluster cluster(*world_, memory_, launch.cores, launch.cores * launch.shared_bytes,
+                  launch.uses_windows);
+  uint32_t running = launch.cores;
+  Ending first = Ending::kDone;
+  const auto ended = [&](Ending ending) {
+    --running;
+    if (first == Ending::kDone) first = ending;
+  };
   std::deque<Runner> runners;
   for (uint32_t index = 0; index < launch.cores; ++index) {
     runners.emplace_back(*world_, owner_, cluster, index,
                          Runner::Task{make(cluster.shared()), launch.scratch_bytes,
-                                      launch.supervisor, launch.timeout_ns});
+                                      launch.supervisor, launch.timeout_ns, ended});
   }
-  const auto ended = [](const Runner& runner) { return runner.ending().has_value(); };
-  const auto failed = [](const Runner& runner) {
-    return runner.ending().value_or(Ending::kDone) != Ending::kDone;
-  };
   // Cores that are still running after a failure just vanish.
-  world_->run(
-      [&] { return std::ranges::all_of(runners, ended) || std::ranges::any_of(runners, failed); },
-      owner_, *launch.supervisor);
-  const auto first = std::ranges::find_if(runners, failed);
-  return first == runners.end() ? Ending::kDone : first->ending().value_or(Ending::kStopped);
+  world_->run([&] { return running == 0 || first != Ending::kDone; }, owner_, *launch.supervisor);
+  return first;
 }
 
 }  // namespace tilewire::sim

@@ -22,6 +22,7 @@ class Device {
     size_t shared_bytes = 0;  // for each core
     Supervisor* supervisor = nullptr;
     int64_t timeout_ns = 0;
+    bool uses_windows = false;  // It may load what other ranks write there.
   };
 
   // `cores` run the library's kernels; if empty, the seed chooses for each launch.

@@ -1,33 +1,40 @@
 #include "devices/sim/memory.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace tilewire::sim {
 namespace {
 
-// Bounds the cost of a launch.
-constexpr size_t kMostPages = 256;
-constexpr size_t kMostPagesAtOnce = 16;
+// These bound the cost of a launch.
+constexpr size_t kMostLoadedPages = 64;
+constexpr size_t kMostBytesOfAWindow = size_t{4} << 20;  // over all its parts
 
 }  // namespace
 
-void Memory::expect_loads(Bytes bytes) {
-  const uintptr_t first = bytes.begin / kPageBytes * kPageBytes;
-  const uintptr_t end = std::min(bytes.end, first + (kMostPagesAtOnce * kPageBytes));
-  for (uintptr_t page = first; page < end; page += kPageBytes) {
-    if (std::ranges::find(expected_pages_, page) != expected_pages_.end()) continue;
-    if (expected_pages_.size() == kMostPages) expected_pages_.pop_front();
-    expected_pages_.push_back(page);
-  }
+void Memory::note_load(uintptr_t address) {
+  const uintptr_t page = page_of(address);
+  if (!in_arenas(page) || std::ranges::find(loaded_pages_, page) != loaded_pages_.end()) return;
+  if (loaded_pages_.size() == kMostLoadedPages) loaded_pages_.pop_front();
+  loaded_pages_.push_back(page);
 }
 
-Snapshot Memory::snapshot() const {
-  Snapshot pages;
-  for (const uintptr_t page : expected_pages_) {
-    std::memcpy(pages[page].data(), pointer(page), kPageBytes);
+void Memory::note_window(const std::shared_ptr<const std::vector<Bytes>>& parts) {
+  std::erase_if(windows_, [](const auto& window) { return window.expired(); });
+  windows_.emplace_back(parts);
+}
+
+Past Memory::past(bool with_windows) const {
+  Past past;
+  for (const uintptr_t page : loaded_pages_) past.keep_pages({pointer(page), kPageBytes});
+  for (const auto& window : windows_) {
+    const auto parts = window.lock();
+    if (!with_windows || !parts) continue;
+    for (const Bytes part : *parts) {
+      past.keep_pages(
+          {pointer(part.begin), std::min(part.size(), kMostBytesOfAWindow / parts->size())});
+    }
   }
-  return pages;
+  return past;
 }
 
 Extent Memory::extent_of(Bytes bytes) const {
@@ -35,27 +42,27 @@ Extent Memory::extent_of(Bytes bytes) const {
   return {space_, bytes.begin - arenas_.begin, bytes.end - arenas_.begin};
 }
 
-void Memory::owe(uint64_t debtor, std::span<const std::pair<Bytes, std::string>> debts) {
+void Memory::owe(uint64_t debtor, std::span<const Owed> debts) {
   Seat& seat = world_.seats()[world_.rank()];
   const auto paid =
       std::ranges::remove(std::span(seat.debts).first(seat.debt_count), debtor, &Debt::debtor);
   seat.debt_count -= paid.size();
-  for (const auto& [bytes, story] : debts) {
+  for (const auto& [bytes, only_reads, story] : debts) {
     if (seat.debt_count == Seat::kMostDebts) return;
     Debt& debt = seat.debts.at(seat.debt_count++);
-    debt = {extent_of(bytes), debtor, {}};
+    debt = {extent_of(bytes), debtor, only_reads, {}};
     debt.story = story;
   }
 }
 
-std::optional<std::string> Memory::debt_in(Bytes bytes, uint64_t reader) const {
+std::optional<std::string> Memory::debt_in(Bytes bytes, bool writing, uint64_t core) const {
   if (bytes.size() == 0) return std::nullopt;
   const Extent extent = extent_of(bytes);
   // The debts of a rank that runs free change as they are read.
   const auto seats = world_.free() ? world_.seats().subspan(world_.rank(), 1) : world_.seats();
   for (const Seat& seat : seats) {
     for (const Debt& debt : std::span(seat.debts).first(seat.debt_count)) {
-      if (debt.debtor != reader && debt.extent.overlaps(extent)) {
+      if (debt.debtor != core && debt.only_reads == writing && debt.extent.overlaps(extent)) {
         return std::string(debt.story.view());
       }
     }

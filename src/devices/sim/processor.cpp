@@ -29,14 +29,15 @@ const char* verb(host::SimServices::Access access) {
 
 }  // namespace
 
-Cluster::Cluster(World& world, Memory& memory, uint32_t cores, size_t shared_bytes)
+Cluster::Cluster(World& world, Memory& memory, uint32_t cores, size_t shared_bytes,
+                 bool uses_windows)
     : world_(world),
       memory_(memory),
       cores_(cores),
       shared_(rubbish<AlignedPage>(shared_bytes)),
-      snapshot_(memory.snapshot()),
+      past_(memory.past(uses_windows)),
       arrivals_(cores) {
-  for (const Page& page : shared_) snapshot_[reinterpret_cast<uintptr_t>(page.data())] = page;
+  past_.keep_pages({shared_.data(), shared_.size() * kPageBytes});
 }
 
 Processor::Processor(Cluster& cluster, uint32_t index, size_t scratch_bytes)
@@ -45,7 +46,7 @@ Processor::Processor(Cluster& cluster, uint32_t index, size_t scratch_bytes)
       index_(index),
       debtor_(cluster.memory_.new_debtor()),
       scratch_(rubbish<Line>(scratch_bytes)),
-      cache_(cluster.memory_, cluster.snapshot_) {}
+      cache_(cluster.memory_, cluster.past_) {}
 
 Processor::~Processor() {
   if (in_debt_) cluster_.memory_.owe(debtor_, {});
@@ -67,9 +68,11 @@ void Processor::check_drained(Access access, Bytes bytes, Place place) const {
   }
 }
 
-void Processor::check_published(Bytes bytes, Place place) const {
-  if (const auto story = cluster_.memory_.debt_in(bytes, debtor_)) {
-    fail(TW_DEVICE_FAULT, "makes a stale read at {}: {}", name_of(place), *story);
+void Processor::check_debts(Access access, Bytes bytes, Place place) const {
+  const bool writing = access == Access::kWrite;
+  if (const auto story = cluster_.memory_.debt_in(bytes, writing, debtor_)) {
+    fail(TW_DEVICE_FAULT, "{} at {}: {}", writing ? "writes too soon" : "makes a stale read",
+         name_of(place), *story);
   }
 }
 
@@ -84,7 +87,11 @@ void Processor::check_past_cache(Access access, Bytes bytes, Place place) const 
 
 void Processor::touch(Access access, const void* data, size_t bytes, Place place) {
   check_past_cache(access, {data, bytes}, place);
-  if (access == Access::kRead) check_published({data, bytes}, place);
+  check_debts(access, {data, bytes}, place);
+  if (access == Access::kRead || in_scratch({data, bytes})) return;
+  cluster_.past_.keep({data, bytes});
+  cache_.learn();
+  paid_late_.clear();
 }
 
 void Processor::load(void* value, const void* source, size_t bytes, Place place) {
@@ -93,9 +100,9 @@ void Processor::load(void* value, const void* source, size_t bytes, Place place)
     std::memcpy(value, source, bytes);
     return;
   }
-  check_published({source, bytes}, place);
+  check_debts(Access::kRead, {source, bytes}, place);
   cache_.load(static_cast<char*>(value), {source, bytes}, place);
-  poll_ = {place, std::nullopt, std::nullopt};
+  note_poll({place, std::nullopt, std::nullopt});
 }
 
 void Processor::store(void* target, const void* value, size_t bytes, Place place) {
@@ -103,12 +110,15 @@ void Processor::store(void* target, const void* value, size_t bytes, Place place
   if (in_scratch({target, bytes})) {
     std::memcpy(target, value, bytes);
   } else {
+    check_debts(Access::kWrite, {target, bytes}, place);
+    paid_late_.clear();
     cache_.store({target, bytes}, static_cast<const char*>(value), place);
   }
 }
 
 void Processor::write_back(const void* data, size_t bytes, Place place) {
   if (world_.guards().drops("write_back", place)) return;
+  pay_late();
   if (cache_.write_back({data, bytes}, place)) world_.stir();
 }
 
@@ -116,17 +126,29 @@ void Processor::invalidate(const void* data, size_t bytes, Place place) {
   if (!world_.guards().drops("invalidate", place)) cache_.invalidate({data, bytes});
 }
 
+void Processor::note_poll(const Poll& poll) {
+  if (!poll_.failed) poll_ = poll;
+}
+
+bool Processor::wait(bool over, Poll poll) {
+  poll.failed = !world_.guards().drops("wait", poll.place) && !over;
+  note_poll(poll);
+  if (!poll.failed) cache_.end_wait();
+  return !poll.failed;
+}
+
 uint64_t Processor::acquire(const uint64_t* word, Place place) {
   check_past_cache(Access::kRead, {word, sizeof(*word)}, place);
   const uint64_t seen = host::CoherentOps::acquire(word);  // The kernel names its partner.
-  poll_ = {place, seen, std::nullopt};
+  note_poll({place, seen, std::nullopt});
+  cache_.learn();
   return seen;
 }
 
 bool Processor::reached(const uint64_t* word, uint64_t value, Place place) {
-  const uint64_t seen = acquire(word, place);
-  poll_.wanted = value;
-  return world_.guards().drops("wait", place) || seen >= value;
+  check_past_cache(Access::kRead, {word, sizeof(*word)}, place);
+  const uint64_t seen = host::CoherentOps::acquire(word);  // The kernel names its partner.
+  return wait(seen >= value, {place, seen, value});
 }
 
 void Processor::release(uint64_t* word, uint64_t value, Place place) {
@@ -145,22 +167,29 @@ void Processor::doorbell(void* doorbell, uint32_t value, Place place) {
 }
 
 void Processor::arrive() {
+  if (cluster_.arrivals_[index_] != cluster_.barriers_) {
+    fail(TW_DEVICE_FAULT, "arrives again before core 0 has seen all_arrived");
+  }
   overtake();
   ++cluster_.arrivals_[index_];
   world_.stir();
 }
 
 bool Processor::all_arrived(Place place) {
-  poll_ = {place, std::nullopt, std::nullopt};
-  return world_.guards().drops("wait", place) ||
-         std::ranges::min(cluster_.arrivals_) >= cluster_.arrivals_[index_];
+  if (index_ != 0)
+    fail(TW_DEVICE_FAULT, "polls all_arrived at {}, which only core 0 may", name_of(place));
+  const uint64_t own = cluster_.arrivals_[0];
+  const bool over =
+      wait(std::ranges::min(cluster_.arrivals_) >= own, {place, std::nullopt, std::nullopt});
+  if (over) cluster_.barriers_ = own;
+  return over;
 }
 
 void Processor::begin(Operation operation) {
   for (const Bytes source : operation.sources) {
     touch(Access::kRead, pointer(source.begin), source.size(), operation.place);
   }
-  check_past_cache(Access::kWrite, operation.target, operation.place);
+  touch(Access::kWrite, pointer(operation.target.begin), operation.target.size(), operation.place);
   if (operations_.size() == kQueueDepth) {
     operations_.front().transfer.land();
     operations_.pop_front();
@@ -198,6 +227,8 @@ bool Processor::sum(void* target, tw_dtype dtype, const tw_term* terms, size_t c
 
 void Processor::drain(Place place) {
   if (world_.guards().drops("drain", place) || operations_.empty()) return;
+  pay_late();
+  cache_.learn();
   for (Operation& operation : operations_) operation.transfer.land();
   operations_.clear();
   world_.stir();
@@ -223,23 +254,41 @@ bool Processor::deliver() {
 void Processor::overtake() {
   cache_.overtake();
   for (Operation& operation : operations_) operation.overtaken = true;
-  in_debt_ = true;
+  in_debt_ = signalled_ = true;
+  paid_late_.clear();
 }
 
-void Processor::publish_debts() {
-  if (!in_debt_) return;
-  std::vector<std::pair<Bytes, std::string>> debts;
-  const auto owe = [&](Bytes bytes, Place place, const char* missing) {
-    debts.emplace_back(bytes,
-                       fmt::format("rank {}, core {} wrote it at {}, and signalled with no {}",
-                                   world_.rank(), index_, name_of(place), missing));
+std::vector<Memory::Owed> Processor::debts() const {
+  std::vector<Memory::Owed> debts;
+  const auto owe = [&](Bytes bytes, bool only_reads, Place place, const char* missing) {
+    debts.push_back(
+        {bytes, only_reads,
+         fmt::format("rank {}, core {} {} it at {}, and signalled with no {} first", world_.rank(),
+                     index_, only_reads ? "read" : "wrote", name_of(place), missing)});
   };
-  for (const auto& [bytes, place] : cache_.overtaken()) owe(bytes, place, "write_back");
+  for (const auto& [bytes, place] : cache_.overtaken(Seat::kMostDebts))
+    owe(bytes, false, place, "write_back");
   for (const Operation& operation : operations_) {
-    if (operation.overtaken) owe(operation.target, operation.place, "drain");
+    if (!operation.overtaken) continue;
+    owe(operation.target, false, operation.place, "drain");
+    for (const Bytes source : operation.sources) owe(source, true, operation.place, "drain");
   }
-  cluster_.memory_.owe(debtor_, debts);
-  in_debt_ = !debts.empty();
+  return debts;
+}
+
+// Whoever saw the signal may have got in first, although no other core steps within this one's
+// step.
+void Processor::pay_late() {
+  if (signalled_ && paid_late_.empty()) paid_late_ = debts();
+}
+
+bool Processor::publish_debts() {
+  last_poll_ = std::exchange(poll_, {});
+  if (!in_debt_) return false;
+  const std::vector<Memory::Owed> all = paid_late_.empty() ? debts() : paid_late_;
+  cluster_.memory_.owe(debtor_, all);
+  in_debt_ = !all.empty();
+  return std::exchange(signalled_, false) && in_debt_;
 }
 
 void Processor::check_finished() const {
@@ -253,10 +302,11 @@ void Processor::check_finished() const {
 }
 
 std::string Processor::wait() const {
-  if (poll_.place.file == nullptr) return "without polling anything";
-  std::string text = fmt::format("at {}", name_of(poll_.place));
-  if (poll_.wanted) text += fmt::format(" for {}", *poll_.wanted);
-  if (poll_.seen) text += fmt::format(", and sees {}", *poll_.seen);
+  const Poll& poll = last_poll_;
+  if (poll.place.file == nullptr) return "without polling anything";
+  std::string text = fmt::format("at {}", name_of(poll.place));
+  if (poll.wanted) text += fmt::format(" for {}", *poll.wanted);
+  if (poll.seen) text += fmt::format(", and sees {}", *poll.seen);
   return text;
 }
 

@@ -19,7 +19,8 @@ namespace tilewire::sim {
 // What the cores of one launch share.
 class Cluster {
  public:
-  Cluster(World& world, Memory& memory, uint32_t cores, size_t shared_bytes);
+  Cluster(World& world, Memory& memory, uint32_t cores, size_t shared_bytes,
+          bool uses_windows = false);
 
   [[nodiscard]] void* shared() { return shared_.data(); }
 
@@ -32,8 +33,9 @@ class Cluster {
   Memory& memory_;
   uint32_t cores_;
   std::vector<AlignedPage> shared_;
-  Snapshot snapshot_;
+  Past past_;
   std::vector<uint64_t> arrivals_;  // by core
+  uint64_t barriers_ = 0;           // that the leader has seen complete
 };
 
 class Processor;
@@ -81,15 +83,15 @@ class Processor final : public host::SimServices {
 
   // Lands a piece of some bulk operation. False if none is under way.
   bool deliver();
-  // Follows each step of its kernel.
-  void publish_debts();
+  // Follows each step of its kernel. True if that step signalled ahead of an access.
+  bool publish_debts();
   // Follows the last: all that it wrote must have reached memory.
   void check_finished() const;
-  // What it polled last.
+  // What its last step waited for.
   [[nodiscard]] std::string wait() const;
 
  private:
-  struct alignas(kernels::kLineBytes) Line : std::array<char, kernels::kLineBytes> {};
+  struct alignas(kernels::kLineBytes) Line : LineData {};
 
   // It counts as under way until a drain, even if it has landed: the kernel cannot know.
   struct Operation {
@@ -105,14 +107,19 @@ class Processor final : public host::SimServices {
     Place place{};
     std::optional<uint64_t> seen;
     std::optional<uint64_t> wanted;
+    bool failed = false;
   };
 
   [[nodiscard]] bool in_scratch(Bytes bytes) const;
   void check_drained(Access access, Bytes bytes, Place place) const;
-  void check_published(Bytes bytes, Place place) const;
+  void check_debts(Access access, Bytes bytes, Place place) const;
   void check_past_cache(Access access, Bytes bytes, Place place) const;
   void begin(Operation operation);
+  void note_poll(const Poll& poll);
+  bool wait(bool over, Poll poll);
   void overtake();
+  [[nodiscard]] std::vector<Memory::Owed> debts() const;
+  void pay_late();
 
   Cluster& cluster_;
   World& world_;
@@ -122,7 +129,10 @@ class Processor final : public host::SimServices {
   Cache cache_;
   std::list<Operation> operations_;
   bool in_debt_ = false;
-  Poll poll_;
+  bool signalled_ = false;  // in this step
+  std::vector<Memory::Owed> paid_late_;
+  Poll poll_;  // of this step
+  Poll last_poll_;
 };
 
 }  // namespace tilewire::sim

@@ -23,22 +23,26 @@ struct Extent {
   }
 };
 
-// A write that had not reached memory when its core signalled, and still has not.
+// An access that was not complete when its core signalled. It stands until the core has completed
+// it and done something more, which others could have waited for.
 struct Debt {
   Extent extent;
   uint64_t debtor;
+  bool only_reads;
   FixedText<160> story;
 };
 
 enum class Presence : uint8_t {
   kOutside,  // in the program's own code
   kInside,   // in a wait of the library's
-  kParked,   // inside, until nothing else can move
+  kParked,   // inside, until its group is
   kLeft,
 };
 
 struct Seat {
   static constexpr size_t kMostDebts = 64;  // Further ones go unchecked.
+
+  static constexpr size_t kWaitsBytes = 500;
 
   std::atomic<Presence> presence;
   Bell bell;
@@ -47,13 +51,20 @@ struct Seat {
   uint64_t idle_at;
   int64_t alarm_ns;
   bool watches_host;
-  FixedText<400> waits;
+  FixedText<kWaitsBytes> waits;
+
+  // While it is parked:
+  uint64_t group;
+  uint32_t group_size;
+  int64_t parked_ns;
 
   uint32_t debt_count;
   std::array<Debt, kMostDebts> debts;
 };
 
 struct Stage {
+  static constexpr size_t kDeadlockBytes = 3000;
+
   static size_t bytes(size_t ranks) { return sizeof(Stage) + (ranks * sizeof(Seat)); }
   [[nodiscard]] Seat* seats() { return reinterpret_cast<Seat*>(this + 1); }
 
@@ -66,9 +77,12 @@ struct Stage {
   // Nonzero once turns have been given up: the real time at which the clock would have read 0.
   std::atomic<int64_t> free_origin_ns;
 
-  bool dealing;         // The turn is only for choosing who goes first.
-  int64_t deadlock_ns;  // where the clock last jumped to, because nothing could move
-  FixedText<2000> deadlock;
+  bool dealing;  // The turn is only for choosing who goes first.
+  // While nothing can move, the clock jumps.
+  int64_t still_since_ns;
+  uint64_t still_epoch;  // after the last jump
+  int64_t deadlock_ns;   // where it last jumped to in vain
+  FixedText<kDeadlockBytes> deadlock;
 };
 
 }  // namespace tilewire::sim

@@ -22,6 +22,14 @@ constexpr int64_t kLongestParkNs = 100 * kNsPerMs;
 // Ranks that run free are not told of each other's steps, so they poll.
 constexpr int64_t kFreePollNs = 200'000;
 
+// As many of the lines, each of which starts with its newline, as fit in `bytes`.
+std::string abridged(std::string lines, size_t bytes) {
+  constexpr std::string_view kMore = "\n  and more";
+  if (lines.size() < bytes) return lines;
+  lines.resize(lines.rfind('\n', bytes - kMore.size() - 1));
+  return lines += kMore;
+}
+
 std::mt19937_64 generator(uint64_t seed, uint32_t rank) {
   std::seed_seq words{static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32), rank};
   return std::mt19937_64(words);
@@ -98,7 +106,7 @@ class World::Visit {
       asked_ns_ = now;
       unlocked([this] { supervisor_.woke(); });  // It may need a lock of the program's.
     }
-    if (owner_.upset()) world_.run_free("a rank has failed");
+    if (owner_.upset()) world_.run_free(nullptr);
   }
 
   const Lock lock_;
@@ -117,6 +125,7 @@ World::Part::Part(World& world, Actor& actor, const Owner& owner) : world_(world
 World::Part::~Part() {
   const Lock lock(world_);
   if (world_.latest_ == &*member_) world_.latest_ = nullptr;
+  world_.listed_at_ = 0;
   world_.members_.erase(member_);
 }
 
@@ -185,7 +194,9 @@ void World::run_free(const char* reason, int64_t waited_ns) {
   // Made odd, so that it is never 0.
   const int64_t origin = (tilewire::now_ns() - waited_ns - stage_->clock_ns - 1) | 1;
   if (!stage_->free_origin_ns.compare_exchange_strong(unset, origin)) return;
-  options_.log(LogLevel::kInfo, "from here on, the seed does not replay this run: {}", reason);
+  if (reason != nullptr) {
+    options_.log(LogLevel::kOff, "from here on, the seed does not replay this run: {}", reason);
+  }
   Bell::fence();
   for (Seat& other : seats()) other.bell.ring();
 }
@@ -210,12 +221,14 @@ void World::run(const std::function<bool()>& done, const Owner& owner, Superviso
   }
 }
 
-bool World::settle(const Owner& owner, Supervisor& supervisor) {
+bool World::gather(uint64_t group, uint32_t size, const Owner& owner, Supervisor& supervisor) {
   Visit visit(*this, owner, supervisor);
   if (visits_ > 1) return false;
   visit.await([this] { return has_turn(); });
   if (free()) return true;
-  seat().alarm_ns = now_ns() + kLongestParkNs;
+  seat().group = group;
+  seat().group_size = size;
+  seat().parked_ns = now_ns();
   seat().presence = Presence::kParked;
   const auto let_go = [this] { return seat().presence == Presence::kOutside; };
   while (!let_go() && !free()) {
@@ -230,12 +243,18 @@ World::Member* World::choose_actor() {
     return !member.stepping && !member.done && member.blocked_at != now;
   };
   if (latest_ != nullptr && runnable(*latest_) && draw(stickiness_) != 0) return latest_;
-  const auto count = static_cast<uint64_t>(std::ranges::count_if(members_, runnable));
-  if (count == 0) return nullptr;
-  uint64_t skipped = draw(count);
-  latest_ = &*std::ranges::find_if(
-      members_, [&](const Member& member) { return runnable(member) && skipped-- == 0; });
-  return latest_;
+  if (listed_at_ != epoch()) {
+    listed_at_ = epoch();
+    untried_.clear();
+    for (Member& member : members_) untried_.push_back(&member);
+  }
+  while (!untried_.empty()) {
+    std::swap(untried_[draw(untried_.size())], untried_.back());
+    latest_ = untried_.back();
+    untried_.pop_back();
+    if (runnable(*latest_)) return latest_;
+  }
+  return nullptr;
 }
 
 // Returns whether anything changed.
@@ -264,19 +283,23 @@ void World::report_idle() {
   own.idle_at = epoch();
   own.alarm_ns = kNever;
   own.watches_host = false;
-  std::map<std::string, int> waits;
+  std::map<std::string, std::vector<std::optional<uint32_t>>> waits;
   for (const Member& member : members_) {
     if (member.stepping || member.done) continue;
     own.alarm_ns = std::min(own.alarm_ns, member.actor->alarm_ns());
     own.watches_host |= member.actor->watches_host();
-    if (std::string wait = member.actor->wait(); !wait.empty()) ++waits[std::move(wait)];
+    if (std::string wait = member.actor->wait(); !wait.empty()) {
+      waits[std::move(wait)].push_back(member.actor->core_index());
+    }
   }
   std::string text;
-  for (const auto& [wait, count] : waits) {
-    text += fmt::format("\n  rank {}{} waits {}", rank(),
-                        count == 1 ? "" : fmt::format(" ({} cores)", count), wait);
+  for (const auto& [wait, cores] : waits) {
+    text += fmt::format("\n  rank {}", rank());
+    if (const auto first = cores.front()) text += fmt::format(", core {}", *first);
+    if (cores.size() > 1) text += fmt::format(" (and {} more)", cores.size() - 1);
+    text += fmt::format(" waits {}", wait);
   }
-  own.waits = text;
+  own.waits = abridged(text, Seat::kWaitsBytes);
 }
 
 void World::pass_turn() {
@@ -298,14 +321,20 @@ void World::pass_turn() {
 }
 
 bool World::let_parked_go(bool still) {
-  const auto due = [&](const Seat& other) {
-    return other.presence == Presence::kParked && (still || other.alarm_ns <= now_ns());
-  };
-  if (std::ranges::none_of(seats(), due)) return false;
-  std::vector<Seat*> parked;
+  std::map<uint64_t, std::vector<Seat*>> groups;
   for (Seat& other : seats()) {
-    if (other.presence == Presence::kParked) parked.push_back(&other);
+    if (other.presence == Presence::kParked) groups[other.group].push_back(&other);
   }
+  std::vector<Seat*> parked;
+  for (const auto& [group, members] : groups) {
+    const Seat& first = *members.front();
+    // The others may never come, if they are in tasks.
+    if (members.size() == first.group_size || still ||
+        now_ns() - first.parked_ns > kLongestParkNs) {
+      parked.insert(parked.end(), members.begin(), members.end());
+    }
+  }
+  if (parked.empty()) return false;
   // All are counted out before any is let go, or the first one back would start the turns.
   stage_->turn = 0;
   stage_->present -= static_cast<uint32_t>(parked.size());
@@ -330,9 +359,19 @@ bool World::skip_to_alarm() {
     run_free("a wait depends on another thread");
     return false;
   }
-  stage_->deadlock = waits;
-  stage_->clock_ns = stage_->deadlock_ns = std::max<int64_t>(stage_->clock_ns, alarm_ns);
+  // By growing jumps: a kernel may be watching the clock, or poll only some things in each step.
+  constexpr int64_t kGrowth = 32;
+  const int64_t now = now_ns();
+  const bool again = stage_->still_epoch == epoch();
+  if (!again) stage_->still_since_ns = now;
+  const int64_t jump = std::max(kMomentNs, (now - stage_->still_since_ns) / kGrowth);
+  stage_->clock_ns = std::clamp(alarm_ns, now, now + jump);
+  if (again) {
+    stage_->deadlock = abridged(waits, Stage::kDeadlockBytes);
+    stage_->deadlock_ns = stage_->clock_ns;
+  }
   stir();
+  stage_->still_epoch = epoch();
   return true;
 }
 

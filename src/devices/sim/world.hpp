@@ -15,6 +15,7 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "base/log.hpp"
 #include "base/supervisor.hpp"
@@ -75,14 +76,16 @@ class World {
 
   // Steps this rank's actors, in turn with the other ranks, until `done`. A step may call this too.
   void run(const std::function<bool()>& done, const Owner& owner, Supervisor& supervisor);
-  // Waits until nothing else can move, so that all ranks which call this leave together. False,
+  // Waits until `size` ranks have called it with this `group`, and lets them leave together. False,
   // at once, if it is called from a step.
-  bool settle(const Owner& owner, Supervisor& supervisor);
+  bool gather(uint64_t group, uint32_t size, const Owner& owner, Supervisor& supervisor);
 
   // A sentence on who waited where, if nothing could move after `since_ns`; otherwise empty.
   [[nodiscard]] std::string deadlock_since(int64_t since_ns) const;
 
   // These five are for any thread.
+
+  // Says why on standard error, unless the reason is null because a failure will.
   void run_free(const char* reason, int64_t waited_ns = 0);
   void stir();
   [[nodiscard]] int64_t now_ns() const;
@@ -131,6 +134,8 @@ class World {
   std::thread::id visitor_;
   std::list<Member> members_;
   Member* latest_ = nullptr;
+  std::vector<Member*> untried_;  // in the epoch `listed_at_`
+  uint64_t listed_at_ = 0;
 };
 
 }  // namespace tilewire::sim
