@@ -171,7 +171,7 @@ class PyScheduler {
     });
     // Dropping exceptions can run Python code, which may replace the library's last error.
     const Error failure(status, status == TW_OK ? "" : tw_last_error(), tw_last_error_rank());
-    raise_if_failed(TW_OK);
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();  // from a signal handler
     if (raised_->interrupt) raise_object(std::exchange(raised_->interrupt, {}));
     if (status == TW_OK) return task ? task->result : nb::none();
 

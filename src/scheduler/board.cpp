@@ -19,7 +19,7 @@ void wake(const Idler& idler) {
 tw_task Board::submit(const tw_task_spec& spec, int64_t timeout_ns) {
   const std::scoped_lock lock(lock_);
   notice_break();
-  if (graph_.halted()) throw Failure(graph_.halted()->failure);
+  if (graph_.halted()) throw graph_.halted()->apart().failure;
   last_visit_ = nullptr;
   const tw_task task = graph_.add(spec, timeout_ns);
   if (!idlers_.empty()) share_news(false, false);

@@ -46,6 +46,7 @@ class Buffers {
     void make_room();
 
     uintptr_t end = 0;
+    std::pair<const uintptr_t, Stretch>* same_bucket = nullptr;
     TaskRef writer{};
     std::vector<TaskRef> readers{};  // since that write
   };
@@ -55,30 +56,32 @@ class Buffers {
   void for_each_stretch(tw_span span, Visit visit) {
     auto begin = reinterpret_cast<uintptr_t>(span.data);
     for (const uintptr_t end = begin + span.bytes; begin != end;) {
-      // Programs name the same buffers again and again, which this finds without a search.
-      Map::value_type* known = recent_[place_of(begin)];
-      const bool fits = known != nullptr && known->first == begin && known->second.end <= end;
+      // Programs name the same buffers again and again, which this finds without the tree.
+      Map::value_type* known = bucket_of(begin);
+      while (known != nullptr && known->first != begin) known = known->second.same_bucket;
+      const bool fits = known != nullptr && known->second.end <= end;
       Stretch& stretch = fits ? known->second : carve(begin, end);
       visit(stretch);
       begin = stretch.end;
     }
   }
 
-  [[nodiscard]] size_t place_of(uintptr_t begin) const {
+  Map::value_type*& bucket_of(uintptr_t begin) {
     constexpr uint64_t kGoldenRatio = 0x9E37'79B9'7F4A'7C15;
-    return (begin * kGoldenRatio) >> (64 - std::countr_zero(recent_.size()));
+    return buckets_[(begin * kGoldenRatio) >> (64 - std::countr_zero(buckets_.size()))];
   }
 
   // The stretch that starts at `begin` and stops by `end`, cut or made as needed.
   Stretch& carve(uintptr_t begin, uintptr_t end);
   Map::iterator split(Map::iterator whole, uintptr_t at);
+  Map::iterator index(Map::iterator entry);
   void forget_unused();
 
   static constexpr size_t kLeastLimit = 1024;
 
   Map stretches_;
   size_t limit_ = kLeastLimit;  // Twice what was in use at the last look.
-  std::vector<Map::value_type*> recent_{2 * kLeastLimit};  // a power of two
+  std::vector<Map::value_type*> buckets_{2 * kLeastLimit};  // a power of two
 };
 
 }  // namespace tilewire::scheduler

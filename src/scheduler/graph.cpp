@@ -102,7 +102,7 @@ bool Graph::was_reported(uint64_t number) const {
 std::optional<Fault> Graph::fault_of(tw_task handle) const {
   if (const Task* task = find(handle).get()) {
     const Fault& fault = *task->fault();
-    if (fault.culprit.number == 0 || fault.culprit.number == handle.number) return fault;
+    if (fault.culprit.number == 0 || fault.culprit.number == handle.number) return fault.apart();
     return Fault{cancellation(handle.number, fault.failure.what()), fault.culprit};
   }
   if (!was_reported(handle.number)) return {};
@@ -125,7 +125,8 @@ std::optional<Fault> Graph::report() {
     }
     reported_.back().second = std::max(reported_.back().second, number);
   }
-  Fault first = *std::exchange(first_fault_, nullptr);
+  Fault first = first_fault_->apart();
+  first_fault_ = nullptr;
   while (failed_ != nullptr) vacate(*std::exchange(failed_, failed_->next));
   faults_.clear();
   return first;

@@ -31,6 +31,7 @@ class Graph {
   // The task that has been ready longest. One with a fault is only to be released.
   Task& take() {
     Task& task = *std::exchange(first_ready_, first_ready_->next);
+    if (first_ready_ != nullptr) __builtin_prefetch(&first_ready_->function);
     if (halt_ && !task.ran) cancel(task, *halt_);
     return task;
   }
@@ -84,7 +85,7 @@ class Graph {
   }
 
   // From now on no function starts, and no task is added.
-  void halt(const Failure& cause) { halt_.emplace(cause); }
+  void halt(const Failure& cause) { halt_ = Fault{cause}.apart(); }
   [[nodiscard]] const std::optional<Fault>& halted() const { return halt_; }
 
   // Why a task that has ended failed, if it did.

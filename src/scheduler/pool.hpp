@@ -21,6 +21,11 @@ class Pool {
     if (vacant_ == nullptr) grow();
     T& object = *vacant_;
     vacant_ = object.next;
+    // A large graph outgrows the cache, and the next lock would wait for each store that misses.
+    if (vacant_ != nullptr) {
+      __builtin_prefetch(vacant_, 1);
+      __builtin_prefetch(reinterpret_cast<char*>(vacant_ + 1) - 1, 1);
+    }
     return object;
   }
 

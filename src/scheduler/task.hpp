@@ -19,6 +19,11 @@ struct Edge {
 
 // Shared by the task that failed and all that it cancels.
 struct Fault {
+  // For another thread. A plain copy shares its text, by a count that ThreadSanitizer cannot see.
+  [[nodiscard]] Fault apart() const {
+    return {{failure.status(), failure.what(), failure.origin()}, culprit};
+  }
+
   Failure failure;
   tw_task culprit{};  // no task, if the whole graph was halted
 };

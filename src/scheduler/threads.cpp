@@ -88,23 +88,24 @@ class Threads::Nap {
   Nap(const Nap&) = delete;
   Nap& operator=(const Nap&) = delete;
   ~Nap() {
-    if (ticket_) bell_.stop_listening();
+    if (listening_) bell_.stop_listening();
     board_.unpark(idler_);
   }
 
   // Whether the next pass() sleeps.
-  [[nodiscard]] bool sleepy() const { return ticket_.has_value(); }
+  [[nodiscard]] bool sleepy() const { return listening_; }
 
   void pass(int64_t waited_ns, int64_t longest_ns) {
     if (waited_ns < waiting_.spin_ns) {
       hwy::Pause();
     } else if (waited_ns < waiting_.yield_ns) {
       sched_yield();
-    } else if (!ticket_) {
+    } else if (!listening_) {
+      listening_ = true;
       ticket_ = bell_.listen();  // The caller looks once more before the sleep.
       board_.doze(idler_, bell_);
     } else {
-      ticket_ = bell_.sleep(*ticket_, std::max<int64_t>(longest_ns, 0));
+      ticket_ = bell_.sleep(ticket_, std::max<int64_t>(longest_ns, 0));
     }
   }
 
@@ -113,7 +114,8 @@ class Threads::Nap {
   Idler& idler_;
   Bell& bell_;
   cpu::Waiting waiting_;
-  std::optional<uint32_t> ticket_;
+  bool listening_ = false;
+  uint32_t ticket_ = 0;
 };
 
 Threads::Threads(std::shared_ptr<Communicator> comm, Board& board,

@@ -93,7 +93,9 @@ class Watch {
       if (poller_.full()) grow();
       advanced |= poller_.collect(core, list, now_ns, ledger_) == kernels::Step::kAdvanced;
     }
-    if (count == kAll && health_.peers_left()) look_for_loss(core, now_ns);
+    if (health_.peers_left() && (count == kAll || now_ns - looked_ns_ >= kNsPerMs)) {
+      look_for_loss(core, looked_ns_ = now_ns);
+    }
     advanced |= ledger_.flush();
     return advanced ? kernels::Step::kAdvanced : kernels::Step::kBlocked;
   }
@@ -139,6 +141,7 @@ class Watch {
   kernels::Poller<Core> poller_{rows_.data()};
   std::vector<Waiting> table_;
   std::vector<kernels::ConditionReader> lists_;
+  int64_t looked_ns_ = 0;  // for a lost peer
 };
 
 }  // namespace tilewire::scheduler

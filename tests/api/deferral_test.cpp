@@ -213,6 +213,23 @@ TEST_P(DeferringWorkers, EndOnAnInterruptWhetherBusyOrAsleep) {
   }
 }
 
+TEST_P(DeferringWorkers, EndWhenAnotherThreadAbortsOrCloses) {
+  for (const auto end : {tw_abort, tw_close}) {
+    run_ranks(1, [&](Rank& self) {
+      const Window window = self.comm.window(0);
+      const Scheduler scheduler(self.comm, GetParam());
+      const tw_task waits = scheduler.submit([&] { window.defer(0, 1); });
+      scheduler.submit(TaskSpec().after(waits), [] { ADD_FAILURE(); });
+      scheduler.wait(scheduler.submit([] {}));
+      const std::jthread other([&] {
+        std::this_thread::sleep_for(30ms);
+        EXPECT_OK(end(self.comm.handle()));
+      });
+      EXPECT_FAILS(scheduler.wait(), TW_ABORTED);
+    });
+  }
+}
+
 // Each rank's whole graph is submitted first, and no worker ever waits for a peer.
 TEST(DeferringThreads, PassBlocksRoundARing) {
   run_ranks(3, {.threads = true}, [](Rank& self) {
@@ -272,6 +289,19 @@ TEST(Deferring, EndsWhenAPeerDies) {
     EXPECT_EQ(tw_last_error_rank(), 2);
     EXPECT_LT(ms_since(start), 100 + allowance_ms(100));
     EXPECT_FAILS(Scheduler(self.comm), TW_PEER_LOST);
+  });
+}
+
+TEST(Deferring, NoticesALostPeerWhileAlwaysBusy) {
+  run_ranks(2, [](Rank& self) {
+    const Window window = self.comm.window(0);
+    if (self.rank == 1) die();
+    std::function<void()> again;
+    const Scheduler scheduler(self.comm, 1);
+    const tw_task waits = scheduler.submit([&] { window.defer(1, 1); });
+    again = [&] { scheduler.submit(again); };
+    again();
+    EXPECT_FAILS(scheduler.wait(waits, 20s), TW_PEER_LOST, "rank 1 is lost");
   });
 }
 
