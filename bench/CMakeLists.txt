@@ -21,3 +21,7 @@ endif()
 
 add_executable(tilewire_bench_tasks tasks/main.cpp tasks/openmp.cpp tasks/tbb.cpp)
 target_link_libraries(tilewire_bench_tasks PRIVATE tilewire_harness OpenMP::OpenMP_CXX TBB::tbb)
+# clang-tidy has no omp.h of its own.
+find_path(OMP_INCLUDE_DIR omp.h HINTS ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES} REQUIRED)
+set_source_files_properties(tasks/openmp.cpp PROPERTIES
+  COMPILE_OPTIONS "-idirafter;${OMP_INCLUDE_DIR}")

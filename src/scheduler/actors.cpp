@@ -152,6 +152,7 @@ class Timer final : public sim::Actor {
 
 // Tasks that are being cancelled end soon, and nothing may cut that short.
 class Unstoppable final : public Supervisor {
+ public:
   bool stopped(bool /*leader*/) override { return false; }
   void woke() override {}
   void abandon() override {}

@@ -150,7 +150,8 @@ void Board::dismiss() {
 void Board::share_news(bool leaving, bool deferred) {
   rouse_callers();
   if (deferred) nudge_watcher();
-  if (!graph_.has_ready() && !(leaving && deferred_ > 0 && watcher_ == nullptr)) return;
+  const bool unwatched = leaving && deferred_ > 0 && watcher_ == nullptr;
+  if (!graph_.has_ready() && !unwatched) return;
   // One is enough, since it comes here in turn. The latest is the least likely to be asleep.
   const auto latest_first = std::views::reverse(idlers_);
   const auto found = std::ranges::find(latest_first, true, &Idler::works);

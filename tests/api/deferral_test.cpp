@@ -157,6 +157,7 @@ TEST_P(DeferringWorkers, LetAnotherThreadCompleteTasks) {
     constexpr int kTasks = 10'000;
     constexpr int kBad = kTasks - 10;
     std::vector<tw_task> tasks;
+    tasks.reserve(kTasks);
     std::atomic<int> ran = 0;
     std::atomic<int> completed = 0;
     const Scheduler scheduler(self.comm, GetParam());
