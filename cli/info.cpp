@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <optional>
 #include <string>
+#include <tilewire.hpp>
 #include <vector>
 
 #include "commands.hpp"
@@ -48,6 +49,21 @@ std::vector<Setting> settings() {
   return all;
 }
 
+struct CopyEngine {
+  std::string name;
+  std::string reason;  // why there is none
+};
+
+// What a rank would get if it ran here alone, self-test included.
+CopyEngine copy_engine() {
+  try {
+    const tw_copy_engine_info engine = init(unique_id(), 0, 1).start_copy_engine();
+    return {engine.engine, engine.reason};
+  } catch (const Error& error) {  // A bad setting, say, which the rest may help to find.
+    return {"none", error.what()};
+  }
+}
+
 void print_as_json(const tw_machine_info& machine, const Topology& topology) {
   Json json = {{"version", tw_version()},
                {"protocol", machine.protocol},
@@ -62,6 +78,8 @@ void print_as_json(const tw_machine_info& machine, const Topology& topology) {
                  {"core_quota", machine.core_quota > 0 ? Json(machine.core_quota) : Json()},
                  {"cache_bytes", machine.cache_bytes},
                  {"memory_bytes", machine.memory_bytes}}}};
+  const CopyEngine engine = copy_engine();
+  json["copy_engine"] = {{"name", engine.name}, {"reason", engine.reason}};
   for (const Backend& backend : kBackends) {
     json["backends"][backend.name] = {{"kind", backend.kind},
                                       {"run_on_hardware", backend.run_on_hardware}};
@@ -87,6 +105,9 @@ void print_as_text(const tw_machine_info& machine, const Topology& topology) {
   facts.add({"last-level cache", harness::byte_size(machine.cache_bytes)});
   facts.add({"memory", harness::byte_size(machine.memory_bytes)});
   facts.add({"launcher", machine.launcher});
+  const CopyEngine engine = copy_engine();
+  facts.add({"copy engine", engine.reason.empty() ? engine.name + ", for a rank that runs alone"
+                                                  : engine.name + ": " + engine.reason});
 
   harness::Table backends({"Back end", "Kind", "Run on real hardware", "What"}, 4);
   for (const Backend& backend : kBackends) {

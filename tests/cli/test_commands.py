@@ -36,6 +36,23 @@ def test_info_describes_what_this_process_may_use():
     assert info["settings"]["TILEWIRE_TIMEOUT"]["value"] is None
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "name", "reason"),
+    [
+        ("TILEWIRE_THREADS", "1", "waiter", "^$"),
+        ("TILEWIRE_DEVICE", "sim", "sim", "^$"),
+        ("TILEWIRE_COPY_ENGINE", "off", "none", "TILEWIRE_COPY_ENGINE is off"),
+        ("TILEWIRE_THREADS", "many", "none", "TILEWIRE_THREADS"),
+    ],
+)
+def test_info_names_the_copy_engine_or_why_there_is_none(setting, value, name, reason):
+    env = {setting: value, "TILEWIRE_RANK": "1", "TILEWIRE_SIZE": "2"}  # It joins no one.
+    engine = json_output("info", "--json", env=env)["copy_engine"]
+    assert engine["name"] == name
+    assert re.search(reason, engine["reason"])
+    assert re.search(rf"copy engine +{name}\b", output("info", env=env))
+
+
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_info_shows_settings_but_no_secret(flags):
     text = output("info", *flags, env={"TILEWIRE_TIMEOUT": "12.75", "TILEWIRE_TOKEN": "sesame"})
