@@ -230,8 +230,8 @@ typedef struct tw_transfer {
  * A copy has *ended* once a test or a wait says so of its event or a later one of its thread, or
  * tw_copy_engine_stop or tw_close succeeds. Until then, keep its addresses valid and its source
  * unchanged; its windows keep themselves. A signal or barrier publishes only copies that have
- * ended: wait for the event, then signal. A call that fails has started nothing, unless it broke
- * the communicator. */
+ * ended: wait for the event, then signal. A call that fails has started nothing, unless the
+ * communicator is broken: then it has ended all copies, as tw_copy_engine_stop does. */
 TW_API tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_event* event);
 
 /* Stores whether the event's copies have ended. If the rank has no core to spare for the engine,
@@ -239,7 +239,7 @@ TW_API tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t coun
 TW_API tw_status tw_event_test(tw_event event, int* ended);
 
 /* Waits until they have. A `timeout_ms` of 0 means the communicator's. A timeout here breaks
- * nothing. This and a test fail if the communicator breaks first; tw_close then ends the copies. */
+ * nothing. This and a test fail if the communicator breaks first, and then end all its copies. */
 TW_API tw_status tw_event_wait(tw_event event, int64_t timeout_ms);
 
 /* Neither waits nor cancels. */

@@ -92,10 +92,17 @@ class Buffer : public Owned<tw_buffer, tw_free> {
   void* data_ = nullptr;
 };
 
-// Destroying it neither waits nor cancels.
+// Destroying it neither waits nor cancels, unless an exception does so: that is about to free the
+// copies' memory too, so it waits.
 class Event : public Owned<tw_event, tw_event_destroy> {
  public:
   using Owned::Owned;
+  Event() = default;
+  Event(Event&&) = default;
+  Event& operator=(Event&&) = default;
+  ~Event() {
+    if (*this && std::uncaught_exceptions() != 0) tw_event_wait(handle(), 0);
+  }
 
   [[nodiscard]] bool test() const {
     int ended = 0;

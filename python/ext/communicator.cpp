@@ -95,10 +95,10 @@ Communicator::Communicator(Comm comm)
   open_communicators().insert(this);
 }
 
-// No call can be in progress, so closing with the GIL held waits for nobody.
 Communicator::~Communicator() {
   open_communicators().erase(this);
-  if (try_close(comm_) != TW_OK) in_flight_.abandon();
+  // Closing finishes copies. On sim it also waits for any task's step, which may need the GIL.
+  if (without_gil([&] { return try_close(comm_); }) != TW_OK) in_flight_.abandon();
 }
 
 tw_comm Communicator::handle(const char* call) const {

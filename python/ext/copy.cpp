@@ -38,12 +38,12 @@ class Submission {
     tw_event started{};
     const tw_status status =
         without_gil([&] { return tw_copy(handle, transfers.data(), transfers.size(), &started); });
-    std::shared_ptr<Event> event = ticket_.front().event;
-    *event = Event(started);
+    std::shared_ptr<InFlight::End> end = ticket_.front().end;
+    end->event = Event(started);
     // Any other failure may have started some of the copies.
     if (status != TW_INVALID_ARGUMENT) comm.in_flight().keep(ticket_);
     raise_if_failed(status);
-    return {nb::borrow(self), std::move(event)};
+    return {nb::borrow(self), std::move(end)};
   }
 
  private:
@@ -124,7 +124,7 @@ void PyEvent::defer(nb::handle timeout) const {
 
 void PyEvent::reap() const {
   InFlight& in_flight = nb::cast<Communicator&>(comm_).in_flight();
-  in_flight.forget_if_oldest(*event_);
+  in_flight.forget(*end_);
   in_flight.reap();
 }
 

@@ -17,10 +17,10 @@ struct Region {
 
 class PyEvent {
  public:
-  PyEvent(nb::object comm, std::shared_ptr<const Event> event)
-      : comm_(std::move(comm)), event_(std::move(event)) {}
+  PyEvent(nb::object comm, std::shared_ptr<const InFlight::End> end)
+      : comm_(std::move(comm)), end_(std::move(end)) {}
 
-  [[nodiscard]] tw_event handle() const { return event_->handle(); }
+  [[nodiscard]] tw_event handle() const { return end_->event.handle(); }
   [[nodiscard]] bool test() const;
   void wait(nb::handle timeout) const;
   void defer(nb::handle timeout) const;
@@ -29,7 +29,7 @@ class PyEvent {
   void reap() const;
 
   nb::object comm_;  // keeps the arrays
-  std::shared_ptr<const Event> event_;
+  std::shared_ptr<const InFlight::End> end_;
 };
 
 }  // namespace tilewire::python

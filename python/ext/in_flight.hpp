@@ -1,6 +1,7 @@
 // Keeps arrays alive until the copies that use them have ended.
 #pragma once
 
+#include <cstdint>
 #include <list>
 #include <memory>
 #include <vector>
@@ -13,33 +14,48 @@ namespace tilewire::python {
 // Needs the GIL. Dropping an array can run any Python code, so each is unlisted before that.
 class InFlight {
  public:
+  // A batch's event. It also stands for the earlier batches of its thread.
+  struct End {
+    Event event;
+    uint64_t thread = 0;
+    uint64_t number = 0;
+  };
   struct Batch {
     std::vector<nb::object> arrays;
-    std::shared_ptr<Event> event = std::make_shared<Event>();
+    std::shared_ptr<End> end = std::make_shared<End>();
   };
   // A list of one, made before its copies start, so that keeping it cannot fail.
   using Ticket = std::list<Batch>;
 
   // With an empty event, the batch is kept for as long as this object.
   void keep(Ticket& ticket) {
-    auto& list = *ticket.front().event ? batches_ : untracked_;
+    static uint64_t batches = 0;
+    // Not the system's id, which a later thread may inherit.
+    thread_local const uint64_t thread = ++batches;
+    End& end = *ticket.front().end;
+    end.thread = thread;
+    end.number = ++batches;
+    auto& list = end.event ? batches_ : untracked_;
     list.splice(list.end(), ticket);
   }
 
   // Lets go of the oldest batches, as far as they have ended.
   void reap() {
     while (!batches_.empty()) {
-      const std::shared_ptr<const Event> oldest = batches_.front().event;
-      if (!has_ended(*oldest)) return;
-      forget_if_oldest(*oldest);
+      const std::shared_ptr<const End> oldest = batches_.front().end;
+      if (!has_ended(oldest->event)) return;
+      forget(*oldest);
     }
   }
 
-  // For an event that has ended.
-  void forget_if_oldest(const Event& event) {
-    if (batches_.empty() || batches_.front().event.get() != &event) return;
+  // Lets go of the batches that `reached` stands for.
+  void forget(const End& reached) {
     std::list<Batch> ended;
-    ended.splice(ended.end(), batches_, batches_.begin());
+    for (auto next = batches_.begin();
+         next != batches_.end() && next->end->number <= reached.number;) {
+      const auto batch = next++;
+      if (batch->end->thread == reached.thread) ended.splice(ended.end(), batches_, batch);
+    }
   }
 
   void take_over(InFlight& other) {

@@ -74,6 +74,19 @@ class Batch {
   std::pmr::vector<uint64_t> ids_{&memory_};  // of `windows_`
 };
 
+void submit(const std::shared_ptr<Communicator>& comm, std::span<const tw_transfer> transfers,
+            tw_event* event) {
+  const Batch batch(*comm, transfers);
+  Event started = comm->copies().submit(comm, batch.copies(), batch.windows());
+  if (event == nullptr) return;
+  try {
+    event->id = handles().events.add(std::move(started));
+  } catch (const std::exception&) {
+    // Only a failure that breaks may have started copies.
+    throw comm->health().fail(Failure::current());
+  }
+}
+
 }  // namespace
 
 tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_event* event) {
@@ -81,14 +94,11 @@ tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_e
     if (event != nullptr) *event = {};
     if (count != 0) required("transfers", transfers);
     const auto self = handles().comms.get(comm.id);
-    const Batch batch(*self, {transfers, count});
-    Event started = self->copies().submit(self, batch.copies(), batch.windows());
-    if (event == nullptr) return;
     try {
-      event->id = handles().events.add(std::move(started));
+      submit(self, {transfers, count}, event);
     } catch (const std::exception&) {
-      // Only a failure that breaks may leave copies in flight.
-      throw self->health().fail(Failure::current());
+      self->copies().close_if_broken();
+      throw;
     }
   });
 }

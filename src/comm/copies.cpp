@@ -33,13 +33,37 @@ uint32_t this_threads_lane() {
   return lane;
 }
 
+// How long a waiter that makes the copies itself stays at it in one step. Between steps it yields
+// its core and runs the interrupt callback, either of which can take longer than many turns.
+class Stint {
+ public:
+  explicit Stint(int64_t timeout_ns) : length_ns_(std::min(timeout_ns / 8, kLongestSleepNs)) {}
+
+  // Takes a turn at the engine's work. False if there is none for it, or the stint is over.
+  template <class Core>
+  bool goes_on(Core& core, void* doorbell) {
+    if (length_ns_ == 0 || !core.assist(doorbell)) return false;
+    const int64_t now = core.now_ns();
+    end_ns_ = std::min(end_ns_, now + length_ns_);
+    return now < end_ns_;
+  }
+
+ private:
+  int64_t length_ns_;
+  int64_t end_ns_ = INT64_MAX;
+};
+
 struct AwaitCopy {
   template <class Core>
   kernels::Step step(Core& core) const {
-    return event.done(core) ? kernels::Step::kDone : kernels::Step::kBlocked;
+    for (Stint stint(timeout_ns); !event.done(core);) {
+      if (!stint.goes_on(core, event.doorbell())) return kernels::Step::kBlocked;
+    }
+    return kernels::Step::kDone;
   }
 
   const kernels::CopyEvent& event;
+  int64_t timeout_ns;
 };
 
 }  // namespace
@@ -48,7 +72,19 @@ bool Event::recorded() const {
   return copy_.record() == nullptr || has_reached(copy_.record(), copy_.value());
 }
 
-std::shared_ptr<Communicator> Event::open_comm() const {
+bool Event::await(Communicator& comm, int64_t timeout_ns) const {
+  AwaitCopy kernel{copy_, timeout_ns};
+  try {
+    return Wait(comm, dooms_copies).run(kernel, timeout_ns);
+  } catch (const Failure&) {
+    comm.copies().close_if_broken();
+    throw;
+  }
+}
+
+// Null if no copy is left to wait for.
+std::shared_ptr<Communicator> Event::pending_comm() const {
+  if (recorded()) return nullptr;
   std::shared_ptr<Communicator> comm = comm_.lock();
   // Closing finishes every copy that it can.
   if (!comm && !recorded()) reject("the copy's communicator is closed, and its engine has failed");
@@ -56,30 +92,45 @@ std::shared_ptr<Communicator> Event::open_comm() const {
 }
 
 void Event::wait(int64_t timeout_ns) const {
-  if (recorded()) return;
-  const std::shared_ptr<Communicator> comm = open_comm();
-  if (!comm) return;
-  if (timeout_ns == 0) timeout_ns = comm->heritage().patience.timeout_ns;
-  AwaitCopy kernel{copy_};
-  if (!Wait(*comm, dooms_copies).run(kernel, timeout_ns)) {
-    fail(TW_TIMEOUT, "rank {} timed out ({:g} s): the copy is still in flight", comm->rank(),
-         Patience{timeout_ns}.seconds());
+  if (const std::shared_ptr<Communicator> comm = pending_comm()) {
+    if (timeout_ns == 0) timeout_ns = comm->heritage().patience.timeout_ns;
+    if (!await(*comm, timeout_ns)) {
+      fail(TW_TIMEOUT, "rank {} timed out ({:g} s): the copy is still in flight", comm->rank(),
+           Patience{timeout_ns}.seconds());
+    }
   }
+  unpin();
 }
 
 bool Event::test() const {
-  if (recorded()) return true;
-  const std::shared_ptr<Communicator> comm = open_comm();
-  if (!comm) return true;
-  AwaitCopy kernel{copy_};
-  return Wait(*comm, dooms_copies).run(kernel, 0);
+  if (const auto comm = pending_comm(); comm && !await(*comm, 0)) return false;
+  unpin();
+  return true;
 }
 
-void Event::retire() {
-  const Event self = std::exchange(*this, {});
-  if (!self.has_windows_) return;
-  if (const auto comm = self.comm()) comm->copies().lanes_[self.lane_].sweep();
+void Event::retire() { std::exchange(*this, {}).unpin(); }
+
+void Event::unpin() const {
+  if (!has_windows_) return;
+  if (const auto owner = comm()) owner->copies().lanes_[lane_].sweep();
 }
+
+// Guards the engine's life. On sim it is the World's Lock: a task's step holds that when it calls
+// in, and the self-test gives it up to wait, so a second lock would be taken in both orders.
+class Copies::Lock {
+ public:
+  explicit Lock(Copies& copies) {
+    if (sim::Device* sim = copies.comm_.sim()) {
+      world_.emplace(sim->world());
+    } else {
+      own_ = std::unique_lock(copies.mutex_);
+    }
+  }
+
+ private:
+  std::optional<sim::World::Lock> world_;
+  std::unique_lock<std::recursive_mutex> own_;
+};
 
 // An engine, and the memory of its self-test.
 struct Copies::Started {
@@ -99,7 +150,11 @@ struct Copies::Submission {
       return kernels::Step::kBlocked;
     }
     if (!windows.empty()) lane.pins.reserve(lane.pins.size() + windows.size());
-    const bool whole = lane.channel.submit(core, copies.data(), copies.size(), event.copy_);
+    Stint stint(timeout_ns);
+    bool whole = false;
+    do {
+      whole = lane.channel.submit(core, copies.data(), copies.size(), event.copy_);
+    } while (!whole && stint.goes_on(core, lane.channel.view()->ring.doorbell));
     if (!lane.engine) return kernels::Step::kDone;
     for (const auto& window : windows) lane.pin(window);
     event.has_windows_ = !lane.pins.empty();
@@ -116,6 +171,7 @@ struct Copies::Submission {
   std::span<const kernels::Copy> copies;
   std::span<const std::shared_ptr<Window>> windows;
   Event& event;
+  int64_t timeout_ns;
   uint64_t tail = 0;
 };
 
@@ -136,33 +192,25 @@ void Copies::Lane::sweep() {
   std::erase_if(pins, [](const Pin& pin) { return has_reached(pin.record, pin.until); });
 }
 
-Copies::~Copies() {
-  if (try_close()) return;
-  // The engine may still be running, so all that it uses stays for good.
-  using Remains = std::pair<std::shared_ptr<Started>, std::vector<Lane::Pin>>;
-  for (Lane& lane : lanes_) {
-    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
-    static_cast<void>(new (std::nothrow) Remains(started_, std::move(lane.pins)));
-  }
-}
-
 void Copies::choose(Factory factory) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(*this);
   factory_ = std::move(factory);
 }
 
 Copies::Status Copies::start() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(*this);
   if (std::exchange(tried_, true)) return status_;
   status_.reason = "the engine is still starting";
+  starting_ = true;
   try {
     try_engine();
+    starting_ = false;
   } catch (const std::exception&) {
-    const Failure failure = Failure::current();
-    fall_back(failure.what());
+    starting_ = false;
+    fall_back(Failure::current().what());
     if (comm_.health().broken()) throw;  // By an interrupt, say: that is not the engine's fault.
   }
-  settled_.store(tried_, std::memory_order_relaxed);  // See submit.
+  settled_.store(true, std::memory_order_relaxed);  // See submit.
   return status_;
 }
 
@@ -186,7 +234,7 @@ void Copies::try_engine() {
   if (const auto channel = test.miscopied()) {
     fail(TW_DEVICE_FAULT, "the engine failed its self-test: channel {} copied wrongly", *channel);
   }
-  if (started != started_ || closing_) return;  // The interrupt callback has stopped it.
+  if (closing_) return;  // It was closed while the test waited.
 
   for (uint32_t i = 0; i < lanes_.size(); ++i) {
     const std::scoped_lock lock(lanes_[i].mutex);
@@ -208,11 +256,7 @@ void Copies::fall_back(std::string reason) {
 
 void Copies::release() {
   if (!started_) return;
-  // A simulated core takes a lane while it holds this.
-  std::optional<sim::World::Lock> world;
-  if (sim::Device* sim = comm_.sim()) world.emplace(sim->world());
-  // A plain copy must not overtake those in the rings, so the lanes stay shut until they have
-  // ended.
+  // A plain copy must not overtake those in the rings, so the lanes stay shut until those end.
   std::array<std::unique_lock<std::mutex>, CopyEngine::kHostChannels> locks;
   for (size_t i = 0; i < lanes_.size(); ++i) {
     locks[i] = std::unique_lock(lanes_[i].mutex);
@@ -229,7 +273,8 @@ void Copies::release() {
 }
 
 void Copies::stop() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(*this);
+  if (starting_ && !closing_) return;  // The engine has none but its self-test's copies yet.
   try {
     release();
   } catch (const std::exception&) {
@@ -243,7 +288,7 @@ void Copies::stop() {
 }
 
 void Copies::close() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(*this);
   closing_ = true;
   stop();
 }
@@ -251,9 +296,14 @@ void Copies::close() {
 bool Copies::try_close() noexcept {
   try {
     close();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `started_` tells
+  } catch (const std::exception&) {
+    return false;
   }
-  return !started_;
+  return true;
+}
+
+void Copies::close_if_broken() noexcept {
+  if (comm_.health().broken()) try_close();
 }
 
 Event Copies::submit(const std::shared_ptr<Communicator>& owner,
@@ -265,8 +315,8 @@ Event Copies::submit(const std::shared_ptr<Communicator>& owner,
 
   Event event;
   event.lane_ = this_threads_lane();
-  Submission kernel{lanes_[event.lane_], copies, windows, event};
   const Patience& patience = comm_.heritage().patience;
+  Submission kernel{lanes_[event.lane_], copies, windows, event, patience.timeout_ns};
   if (!Wait(comm_, dooms_copies).run(kernel, patience.timeout_ns)) {
     throw comm_.health().fail(
         {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s): the copy engine's ring did not drain",

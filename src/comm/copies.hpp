@@ -31,7 +31,8 @@ class Event {
   // Null once it is closed.
   [[nodiscard]] std::shared_ptr<Communicator> comm() const { return comm_.lock(); }
 
-  // A `timeout_ns` of 0 means the communicator's. A timeout here breaks nothing.
+  // A `timeout_ns` of 0 means the communicator's. A timeout here breaks nothing. If the
+  // communicator breaks, both end all its copies before they throw.
   void wait(int64_t timeout_ns) const;
   [[nodiscard]] bool test() const;
 
@@ -43,7 +44,9 @@ class Event {
   friend class Copies;
 
   [[nodiscard]] bool recorded() const;
-  [[nodiscard]] std::shared_ptr<Communicator> open_comm() const;
+  [[nodiscard]] std::shared_ptr<Communicator> pending_comm() const;
+  [[nodiscard]] bool await(Communicator& comm, int64_t timeout_ns) const;
+  void unpin() const;
 
   kernels::CopyEvent copy_;
   std::weak_ptr<Communicator> comm_;
@@ -64,9 +67,6 @@ class Copies {
   };
 
   Copies(Communicator& comm, Factory factory) : comm_(comm), factory_(std::move(factory)) {}
-  Copies(const Copies&) = delete;
-  Copies& operator=(const Copies&) = delete;
-  ~Copies();
 
   // For the next start.
   void choose(Factory factory);
@@ -75,10 +75,12 @@ class Copies {
   Status start();
   // Finishes all copies and releases the engine. If that throws, it can be called again.
   void stop();
-  // stop(), and no engine starts after it.
+  // stop(), and no engine starts after it. It must succeed before this object is destroyed.
   void close();
   // close(), for a destructor. False if the engine would not stop, and so may still be writing.
   bool try_close() noexcept;
+  // For a call that fails: its caller can no longer wait for copies, and may free their memory.
+  void close_if_broken() noexcept;
 
   // `owner` is this communicator. `windows` are kept alive until the copies end. Blocks only while
   // the ring is full, and a failure then breaks the communicator.
@@ -90,6 +92,7 @@ class Copies {
 
  private:
   friend class Event;
+  class Lock;
   struct Started;
   struct Submission;
 
@@ -113,7 +116,7 @@ class Copies {
     const kernels::RingView* abandoned = nullptr;
   };
 
-  // These need `mutex_`.
+  // These need the Lock.
   void try_engine();
   void fall_back(std::string reason);
   void release();
@@ -129,6 +132,7 @@ class Copies {
   std::shared_ptr<Started> stopped_;  // A kernel on another thread may still be at its rings.
   Status status_;
   bool tried_ = false;
+  bool starting_ = false;
   bool closing_ = false;
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <random>
+#include <string_view>
 #include <thread>
 
 #include "sim/script.hpp"
@@ -170,6 +171,68 @@ TEST_P(Copying, FinishesAtCloseWhatWasPendingAndDropped) {
   });
 }
 
+// The caller of a call that failed frees the memory, and closes only later.
+TEST_P(Copying, LeavesNoCopyInFlightWhenACallFindsTheCommunicatorBroken) {
+  run(1, [](Rank& self) {
+    const Block source = pattern(6, 16 * kMiB);
+    for (const std::string_view call : {"wait", "test", "copy", "copy to a window"}) {
+      Block target(source.size());
+      const Comm comm = self.comm.split(0);
+      const Window window = comm.window(1);
+      const Event event = comm.copy(target.data(), source.data(), source.size());
+      comm.abort();
+      int ended = 0;
+      if (call == "wait") {
+        tw_event_wait(event.handle(), 0);
+      } else if (call == "test") {
+        tw_event_test(event.handle(), &ended);
+      } else {
+        const tw_location to = call == "copy" ? tw_at_address(&ended) : window.at(0);
+        EXPECT_FAILS(comm.copy(to, source.data(), 1), TW_ABORTED);
+      }
+      EXPECT_EQ(target.back(), source.back()) << call;
+      EXPECT_TRUE(has_pattern(target.data(), 6, target.size())) << call;
+    }
+  });
+}
+
+TEST_P(Copying, HasEndedEachCallersCopiesWhenACloseFailsItsCall) {
+  run(1, [](Rank& self) {
+    const Block source = pattern(8, 2 * kMiB);
+    for (int round = 0; round < repeats(4, 200); ++round) {
+      Comm comm = self.comm.split(0);
+      const auto copy_until_it_fails = [&source, handle = comm.handle()] {
+        for (tw_status status = TW_OK; status == TW_OK;) {
+          Block target(source.size());
+          const tw_transfer one = transfer(target.data(), source.data(), source.size());
+          tw_event started{};
+          if (tw_copy(handle, &one, 1, &started) != TW_OK) return;
+          status = tw_event_wait(Event(started).handle(), 0);
+          ASSERT_EQ(std::memcmp(target.data(), source.data(), source.size()), 0);
+        }
+      };
+      std::array<std::jthread, 3> callers;
+      for (std::jthread& caller : callers) caller = std::jthread(copy_until_it_fails);
+      std::this_thread::sleep_for(round % 4 * 2ms);
+      comm.close();
+    }
+  });
+}
+
+TEST_P(Copying, EndsBeforeAnExceptionUnwindsPastItsEvent) {
+  run(1, [](Rank& self) {
+    const Block source = pattern(7, 16 * kMiB);
+    Block target(source.size());
+    const auto overlap_with_a_failing_call = [&] {
+      const Event event = self.comm.copy(target.data(), source.data(), source.size());
+      std::ignore = self.comm.window(1, 0);
+    };
+    EXPECT_FAILS(overlap_with_a_failing_call(), TW_INVALID_ARGUMENT, "signals");
+    EXPECT_EQ(target.back(), source.back());
+    EXPECT_TRUE(has_pattern(target.data(), 7, target.size()));
+  });
+}
+
 TEST_P(Copying, ServesMoreCallersThanItHasChannels) {
   run(1, [](Rank& self) {
     std::vector<std::jthread> callers(11);
@@ -256,13 +319,39 @@ TEST(CopyEngine, KeepsADestroyedWindowUntilItsCopyEnds) {
     Window window = self.comm.window(kMiB);
     fill_pattern(window.data(), 1, kMiB);
     Block target(kMiB);
-    Event event = self.comm.copy(target.data(), window.at(0), kMiB);
+    const Event event = self.comm.copy(target.data(), window.at(0), kMiB);
     window.reset();
     fill_pattern(self.comm.alloc(kMiB).data(), 2, kMiB);  // This would take the window's place.
     event.wait();
     EXPECT_TRUE(has_pattern(target.data(), 1, kMiB));
-    event.reset();
     EXPECT_EQ(self.comm.info().used_bytes, empty);
+  });
+}
+
+// The callback may be slow: Python's queues for the GIL.
+TEST(CopyEngine, LetsAWaiterCopyWithFewCallsOfTheInterruptCallback) {
+  run_ranks(1, with_engine("Waiter"), [](Rank& /*self*/) {
+    int calls = 0;
+    auto options = sized<tw_init_options>();
+    const tw_unique_id id = unique_id();
+    options.id = &id;
+    options.size = 1;
+    options.interrupted_context = &calls;
+    options.interrupted = [](void* count) {
+      ++*static_cast<int*>(count);
+      return 0;
+    };
+    const Comm comm = init(options);
+    const Block source(kMiB);
+    Block target(kMiB);
+    // The second batch outgrows the ring, so it also waits to be submitted.
+    for (const size_t copies : {1000, 2000}) {
+      const std::vector batch(copies, transfer(target.data(), source.data(), kMiB));
+      const auto start = std::chrono::steady_clock::now();
+      calls = 0;
+      comm.copy(batch.data(), batch.size()).wait();
+      EXPECT_LE(calls, (std::chrono::steady_clock::now() - start) / 10ms);
+    }
   });
 }
 

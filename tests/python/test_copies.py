@@ -4,6 +4,7 @@ import array
 import gc
 import os
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -132,6 +133,43 @@ def test_a_pending_bytearray_cannot_be_resized(comm, no_spare_core):
     event.wait()
     target += b"e"
     assert target == b"abcde"
+
+
+@pytest.mark.ranks(1)
+def test_a_wait_frees_its_threads_arrays_while_an_older_copy_is_pending(comm, no_spare_core):
+    source = np.ones(1 << 26, np.uint8)
+    other = threading.Thread(target=comm.copy, args=(np.empty_like(source), source))
+    other.start()
+    other.join()
+    first, second = bytearray(1), bytearray(1)
+    comm.copy(first, b"a")
+    comm.copy(second, b"b").wait()
+    first += b"c"
+    second += b"d"
+    assert first + second == b"acbd"
+
+
+@pytest.mark.parametrize("engine", ["sim"], indirect=True)
+@pytest.mark.ranks(2)
+def test_a_task_may_use_the_engine_while_another_thread_starts_it(comm, engine):
+    first, second = bytearray(1), bytearray(1)
+
+    def task():
+        comm.stop_copy_engine()
+        comm.copy(second, b"b").defer()
+
+    with tw.Scheduler(comm) as scheduler:
+        comm.barrier()
+        if comm.rank == 0:
+            starter = threading.Thread(target=lambda: comm.copy(first, b"a").wait())
+            starter.start()
+            time.sleep(0.1)  # Its self-test now waits for rank 1 to come into the library.
+            scheduler.wait(scheduler.submit(task))
+            starter.join()
+            assert first + second == b"ab"
+        else:
+            time.sleep(0.4)
+    comm.barrier()
 
 
 @pytest.mark.ranks(1)
