@@ -105,10 +105,7 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
     } else if (!ticket_) {
       ticket_ = launch_.bell->listen();  // The caller polls once more before the sleep.
     } else {
-      const int64_t left = launch_.timeout_ns - waited_ns;  // A wait for workers may outlast it.
-      ticket_ = launch_.bell->sleep(*ticket_,
-                                    left > 0 ? std::min(left, kLongestSleepNs) : kLongestSleepNs);
-      if (index_ == 0) launch_.supervisor->woke();
+      sleep(*ticket_, launch_.timeout_ns - waited_ns);
     }
   }
   void busy() {
@@ -117,6 +114,18 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
   }
 
  private:
+  void sleep(uint32_t ticket, int64_t left_ns) {
+    // A wait for workers may outlast the timeout.
+    ticket_ = launch_.bell->sleep(
+        ticket, left_ns > 0 ? std::min(left_ns, kLongestSleepNs) : kLongestSleepNs);
+    if (index_ != 0) return;
+    // Asking may mean queueing for Python's lock, which is too dear after every ring.
+    const int64_t now = now_ns();
+    if (ticket_ != ticket && now - asked_ns_ < kLongestSleepNs) return;
+    asked_ns_ = now;
+    launch_.supervisor->woke();
+  }
+
   const IeeeMode mode_;
   Launch& launch_;
   uint32_t index_;
@@ -124,6 +133,7 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
   void* scratch_;
   uint64_t awaited_arrivals_ = 0;
   std::optional<uint32_t> ticket_;
+  int64_t asked_ns_ = 0;
   bool streamed_ = false;
 };
 
