@@ -169,5 +169,11 @@ TEST(RowLengths, MayEndAnywhereInAVector) {
   });
 }
 
+TEST(Device, IsTheOneThatTheseSuitesAreAskedToRunOn) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread
+  const char* wanted = std::getenv("TILEWIRE_TEST_SIM") != nullptr ? "sim" : "cpu";
+  run_ranks(1, [&](Rank& self) { EXPECT_STREQ(self.comm.info().device, wanted); });
+}
+
 }  // namespace
 }  // namespace tilewire::test

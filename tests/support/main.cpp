@@ -22,6 +22,8 @@ int main(int argc, char** argv) {
     }
   }
 
+  if (std::getenv("TILEWIRE_TEST_SIM") != nullptr) setenv("TILEWIRE_DEVICE", "sim", /*replace=*/1);
+
   // Properties are seeded, unless the user asks for other cases.
   const char* cases = tilewire::test::full() ? "seed=1 max_success=2000" : "seed=1 max_success=150";
   setenv("RC_PARAMS", cases, /*replace=*/0);
