@@ -131,7 +131,7 @@ class Mpi final : public harness::Contender {
   }
 
   // A pipeline over two halves of the boxes: one piece's partial sums travel while the piece before
-  // it is finished.
+  // it is finished. The sums read only this rank's memory, and hints of the next rows gain nothing.
   void combine(std::byte* out) override {
     for (Peer& peer : peers_) peer.sent.next = peer.received.next = 0;
     const size_t pieces = count_pieces(combine_tokens_);
@@ -382,7 +382,7 @@ class Mpi final : public harness::Contender {
         const size_t count = collect_terms(peer, peer.received.next_token());
         // These are read again at once, so the batch that decides on caching is this piece.
         tw_rows_sum(advance(cursor), shape_.dtype, terms_.data(), count, shape_.hidden,
-                    batch_bytes_ / tokens_ * combine_tokens_);
+                    batch_bytes_ / tokens_ * combine_tokens_, nullptr, 0);
       }
       tw_rows_drain();
       send(sums, cursor - sums, rank, kSums, sends_[half]);
@@ -404,7 +404,7 @@ class Mpi final : public harness::Contender {
         if (peer.sent.skip(token)) terms_[count++] = {advance(peer.cursor), 1.0F, shape_.dtype};
       }
       tw_rows_sum(out + (token * row_bytes_), shape_.dtype, terms_.data(), count, shape_.hidden,
-                  batch_bytes_);
+                  batch_bytes_, nullptr, 0);
     }
   }
 

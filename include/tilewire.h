@@ -416,9 +416,11 @@ TW_API void tw_rows_copy(void* const* targets, size_t count, const void* source,
 
 /* target[i] = sum of weight * row[i] over `terms`, in order, by FP32 fused multiply-add, rounded
  * once to `dtype` (nearest, ties to even). No terms give zeros, and one of weight 1 converts.
- * Returns nonzero if a 16-bit `dtype` got an element that is not finite. */
+ * Returns nonzero if a 16-bit `dtype` got an element that is not finite.
+ * `next` is only a hint: the `next_count` terms of the following call, whose rows start to load
+ * while this one ends. It may be NULL with a count of 0. */
 TW_API int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count,
-                       size_t elements, size_t batch_bytes);
+                       size_t elements, size_t batch_bytes, const tw_term* next, size_t next_count);
 
 TW_API void tw_rows_drain(void);
 

@@ -25,7 +25,7 @@ using Row = std::array<std::byte, sizeof(uint16_t) * kHidden>;
 
 void convert(void* target, tw_dtype to, const void* source, tw_dtype from) {
   const tw_term term = {source, 1.0F, from};
-  tw_rows_sum(target, to, &term, 1, kHidden, 0);
+  tw_rows_sum(target, to, &term, 1, kHidden, 0, nullptr, 0);
 }
 
 Vector<double> decode(const Row& row) {

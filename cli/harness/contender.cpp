@@ -104,9 +104,12 @@ class Floor final : public Contender {
 
   void combine(std::byte* out) override {
     const size_t row_bytes = shape_.row_bytes();
-    for (int64_t token = 0; token < shape_.tokens; ++token) {
+    for (int64_t token = 0; token < shape_.tokens;
+         ++token) {  // Shorter rows in a rank's own cache lose more by a hint than they gain.
+      const bool hint = row_bytes > 4096 && token + 1 < shape_.tokens;
       tw_rows_sum(out + (token * row_bytes), shape_.dtype, terms_.data() + first_slot_[token],
-                  slots_of(token), shape_.hidden, batch_bytes_);
+                  slots_of(token), shape_.hidden, batch_bytes_,
+                  terms_.data() + first_slot_[token + 1], hint ? slots_of(token + 1) : 0);
     }
     tw_rows_drain();
   }

@@ -86,9 +86,10 @@ void tw_rows_copy(void* const* targets, size_t count, const void* source, size_t
 }
 
 int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
-                size_t batch_bytes) {
+                size_t batch_bytes, const tw_term* next, size_t next_count) {
   const IeeeMode mode;
-  return cpu::sum(target, dtype, terms, count, elements, cpu::outgrows_cache(batch_bytes)) ? 1 : 0;
+  const bool stream = cpu::outgrows_cache(batch_bytes);
+  return cpu::sum(target, dtype, terms, count, elements, {stream, next, next_count}) ? 1 : 0;
 }
 
 void tw_rows_drain() { cpu::drain_streams(); }

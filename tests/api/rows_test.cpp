@@ -41,7 +41,9 @@ void expect_exact_sum(tw_dtype from, tw_dtype to, int64_t count, size_t batch_by
   }
 
   const Array target(to, 1, kElements);
-  EXPECT_EQ(tw_rows_sum(target.matrix().data, to, terms.data(), count, kElements, batch_bytes), 0);
+  EXPECT_EQ(tw_rows_sum(target.matrix().data, to, terms.data(), count, kElements, batch_bytes,
+                        nullptr, 0),
+            0);
   tw_rows_drain();
   const Row got = load_row(target.matrix(), 0);
   for (int64_t col = 0; col < kElements; ++col) {
@@ -66,9 +68,9 @@ TEST(RowsSum, ReportsAnOverflowInAnyElement) {
     std::vector<float> row(100, 65519);
     std::vector<uint16_t> target(100);
     const tw_term term{row.data(), 1, TW_FLOAT32};
-    EXPECT_EQ(tw_rows_sum(target.data(), TW_FLOAT16, &term, 1, 100, 0), 0);
+    EXPECT_EQ(tw_rows_sum(target.data(), TW_FLOAT16, &term, 1, 100, 0, nullptr, 0), 0);
     row[at] = -65520;
-    EXPECT_NE(tw_rows_sum(target.data(), TW_FLOAT16, &term, 1, 100, 0), 0) << at;
+    EXPECT_NE(tw_rows_sum(target.data(), TW_FLOAT16, &term, 1, 100, 0, nullptr, 0), 0) << at;
   }
 }
 

@@ -75,7 +75,7 @@ class InstructionSet : public testing::TestWithParam<std::pair<const std::string
   static void expect_conversion(Row& source, tw_dtype from, tw_dtype to, size_t elements) {
     Row target(to, elements);
     const tw_term term{source.data(), 1.0F, from};
-    cpu::sum(target.data(), to, &term, 1, elements, false);
+    cpu::sum(target.data(), to, &term, 1, elements, {});
     for (size_t i = 0; i < elements; ++i) {
       ASSERT_TRUE(target.holds(i, source.value(i)))
           << std::hex << source.bits(i) << " became " << target.bits(i);
@@ -106,7 +106,7 @@ TEST_P(InstructionSet, RoundsToNearestEvenAtAndBesideEveryTie) {
 TEST_P(InstructionSet, SumsByFusedMultiplyAddAtAnyLengthAndAlignment) {
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat
   for (int trial = 0; trial < 1500; ++trial) {
-    const size_t elements = 1 + (random() % (trial % 2 == 0 ? 40 : 600));
+    const size_t elements = 1 + (random() % (trial % 2 == 0 ? 40 : 1200));
     const tw_dtype dtype = kRowTypes[random() % 3];
     std::vector<Row> rows;
     rows.reserve(8);
@@ -125,8 +125,9 @@ TEST_P(InstructionSet, SumsByFusedMultiplyAddAtAnyLengthAndAlignment) {
     }
     Row target(dtype, elements, trial % 3 == 0 ? random() % 64 : 0);
     target.set(elements, 0x1234);
-    EXPECT_FALSE(
-        cpu::sum(target.data(), dtype, terms.data(), terms.size(), elements, random() % 2 == 0));
+    const std::vector<tw_term> next(random() % 4, {target.data(), 1.0F, dtype});
+    const cpu::SumHints hints{random() % 2 == 0, next.data(), next.size()};
+    EXPECT_FALSE(cpu::sum(target.data(), dtype, terms.data(), terms.size(), elements, hints));
     cpu::drain_streams();
     for (size_t i = 0; i < elements; ++i) ASSERT_TRUE(target.holds(i, expected[i])) << trial;
     ASSERT_EQ(target.bits(elements), 0x1234U);
@@ -143,9 +144,9 @@ TEST_P(InstructionSet, ReportsOverflowWhereverItHappens) {
       Row target(dtype, kElements);
       const tw_term term{source.data(), 1.0F, TW_FLOAT32};
       source.set(place, tie - 1);
-      ASSERT_FALSE(cpu::sum(target.data(), dtype, &term, 1, kElements, false));
+      ASSERT_FALSE(cpu::sum(target.data(), dtype, &term, 1, kElements, {}));
       source.set(place, tie);
-      ASSERT_TRUE(cpu::sum(target.data(), dtype, &term, 1, kElements, false));
+      ASSERT_TRUE(cpu::sum(target.data(), dtype, &term, 1, kElements, {}));
     }
   }
 }

@@ -53,7 +53,7 @@ struct CombineLayout {
     Packer scratch;
     notices = scratch.place<CombineNotice>(ranks);
     staged = scratch.place<uint32_t>(ranks);
-    terms = scratch.place<tw_term>(args.layer.top_k);
+    terms = scratch.place<tw_term>(size_t{2} * args.layer.top_k);  // of two tokens
     if (args.own.y == kNotShared && !args.whole_rows && ranks > 1) {
       const size_t slot = InboxShape(args.layer, false, args.chunk_bytes, ranks).slot_bytes();
       run_slots = static_cast<uint32_t>((kRunBytes + slot - 1) / slot);
@@ -107,7 +107,7 @@ class Combine {
         if (!exchange_.barrier(core, args_.signature)) return Step::kBlocked;
         return enter(Phase::kSum);
       case Phase::kSum:
-        sum(core);
+        chunks_ == 0 ? sum_in_place(core) : sum_chunk(core);
         if (++chunk_ < chunks_) return enter(Phase::kStage);
         core.drain();
         // The next call's first exchange is credit enough for the inbox.
@@ -139,9 +139,10 @@ class Combine {
     return at<CombineNotice>(core.scratch(), layout_.notices);
   }
 
+  // Tokens take turns with two lists, so that the next one's can be made before this one's is used.
   template <class Core>
-  [[nodiscard]] TW_FN TW_GLOBAL tw_term* terms(Core& core) const {
-    return at<tw_term>(core.scratch(), layout_.terms);
+  [[nodiscard]] TW_FN TW_GLOBAL tw_term* terms(Core& core, uint32_t token) const {
+    return at<tw_term>(core.scratch(), layout_.terms) + (size_t{token & 1} * args_.layer.top_k);
   }
 
   // One token's routes and weights.
@@ -230,7 +231,7 @@ class Combine {
       const Route route = core.load(chosen.routes + slot);
       // The row is checked because a peer that has given up no longer keeps its routes.
       if (route.rank != link().rank() || route.row >= args_.y_rows) continue;
-      core.store(terms(core) + count++,
+      core.store(terms(core, token) + count++,
                  tw_term{args_.y.row(route.row), chosen.weight(core, slot), args_.layer.dtype});
     }
     return count;
@@ -242,7 +243,7 @@ class Combine {
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
       const size_t count = collect_answers(core, peer, notice, token);
       for (size_t i = 0; i < count; ++i) {
-        link().put(core, peer, target.slot(token, i), core.load(terms(core) + i).row,
+        link().put(core, peer, target.slot(token, i), core.load(terms(core, token) + i).row,
                    args_.layer.row_bytes());
       }
     }
@@ -270,28 +271,44 @@ class Combine {
       }
       TW_GLOBAL char* slot = run + ((token - first) * target.slot_bytes);
       // The token's total may be finite although this part of it is not.
-      const bool wide = core.sum(slot + InboxShape::kHeaderBytes, layer.dtype, terms(core), count,
-                                 layer.hidden, Use::kSoon);
+      const bool wide = core.sum(slot + InboxShape::kHeaderBytes, layer.dtype, terms(core, token),
+                                 count, layer.hidden, Use::kSoon);
       if (wide) {
-        core.sum(link().direct(peer, target.wide_slot(token)), TW_FLOAT32, terms(core), count,
-                 layer.hidden, Use::kSoon);
+        core.sum(link().direct(peer, target.wide_slot(token)), TW_FLOAT32, terms(core, token),
+                 count, layer.hidden, Use::kSoon);
       }
       core.store(at<tw_dtype>(slot, 0), wide ? TW_FLOAT32 : layer.dtype);
     }
     put_run(tokens.end);
   }
 
-  // Sums this rank's tokens of the chunk, or all of them if nothing is staged.
+  // Sums all of this rank's tokens, when nothing is staged. Their rows lie scattered over the
+  // ranks' caches, so the core is told of each token's while it sums those of the token before.
   template <class Core>
-  TW_FN void sum(Core& core) {
-    const uint32_t all = args_.own.tokens;
-    const Range tokens = share(core, chunks_ == 0 ? Range{0, all} : inbox_.tokens_in(chunk_, all));
+  TW_FN void sum_in_place(Core& core) {
+    const Range tokens = share(core, {0, args_.own.tokens});
+    size_t count = tokens.begin < tokens.end ? collect_rows(core, tokens.begin) : 0;
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-      size_t count = collect_rows(core, token);
-      if (chunks_ != 0) count = collect_partial_sums(core, token, count);
-      core.sum(args_.out.row(token), args_.layer.dtype, terms(core), count, args_.layer.hidden,
-               Use::kLater);
+      const size_t next_count = token + 1 < tokens.end ? collect_rows(core, token + 1) : 0;
+      core.foresee(terms(core, token + 1), next_count);
+      sum_token(core, token, count);
+      count = next_count;
     }
+  }
+
+  // Sums this rank's tokens of the chunk. An inbox is read in order, and needs no hint.
+  template <class Core>
+  TW_FN void sum_chunk(Core& core) {
+    const Range tokens = share(core, inbox_.tokens_in(chunk_, args_.own.tokens));
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
+      sum_token(core, token, collect_partial_sums(core, token, collect_rows(core, token)));
+    }
+  }
+
+  template <class Core>
+  TW_FN void sum_token(Core& core, uint32_t token, size_t count) {
+    core.sum(args_.out.row(token), args_.layer.dtype, terms(core, token), count, args_.layer.hidden,
+             Use::kLater);
   }
 
   // Lists a token's whole rows as terms, and counts its routes to each peer that stages.
@@ -316,7 +333,8 @@ class Combine {
         if (!args_.whole_rows) continue;
         row = link().direct(self, lane(self, args_.own, route.rank).slot(token, earlier));
       }
-      core.store(terms(core) + count++, tw_term{row, chosen.weight(core, slot), args_.layer.dtype});
+      core.store(terms(core, token) + count++,
+                 tw_term{row, chosen.weight(core, slot), args_.layer.dtype});
     }
     return count;
   }
@@ -336,7 +354,7 @@ class Combine {
       const TW_GLOBAL char* row = dtype == args_.layer.dtype
                                       ? slot + InboxShape::kHeaderBytes
                                       : link().direct(link().rank(), from.wide_slot(token));
-      core.store(terms(core) + count++, tw_term{row, 1.0F, dtype});
+      core.store(terms(core, token) + count++, tw_term{row, 1.0F, dtype});
     }
     return count;
   }

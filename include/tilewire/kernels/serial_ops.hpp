@@ -43,6 +43,10 @@ struct SerialOps {
     return dtype != TW_FLOAT32 && peak >= overflow_bits(dtype);
   }
 
+  // A hint to the coming sum: the terms of the one after it, whose rows a core may start to fetch.
+  // The list must stay as it is until the coming sum returns.
+  TW_FN static void foresee(const tw_term* /*terms*/, size_t /*count*/) {}
+
   TW_FN static void drain() {}
 
   // The operations below are for planning. They are complete when they return.

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "base/bell.hpp"
 #include "base/float_mode.hpp"
@@ -84,7 +85,12 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
            kernels::Use use) {
     const bool stream = launch_.stream && use == kernels::Use::kLater;
     streamed_ |= stream;
-    return cpu::sum(target, dtype, terms, count, elements, stream);
+    return cpu::sum(target, dtype, terms, count, elements,
+                    {stream, next_, std::exchange(next_count_, 0)});
+  }
+  void foresee(const tw_term* terms, size_t count) {
+    next_ = terms;
+    next_count_ = count;
   }
   void drain() {
     if (streamed_) drain_streams();
@@ -135,6 +141,8 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
   std::optional<uint32_t> ticket_;
   int64_t asked_ns_ = 0;
   bool streamed_ = false;
+  const tw_term* next_ = nullptr;
+  size_t next_count_ = 0;
 };
 
 }  // namespace tilewire::cpu

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "base/machine.hpp"
 #include "tilewire/kernels/floats.hpp"
@@ -40,6 +41,7 @@ constexpr size_t kLineBytes = kernels::kLineBytes;
 
 // Vectors summed at once: enough to hide the latency of the multiply-add, and to fit in registers.
 constexpr size_t kBlockVectors = 8;
+constexpr size_t kBlockElements = kBlockVectors * kLanes;
 
 // A sum reads more rows at once than the hardware's prefetchers follow.
 constexpr size_t kPrefetchBytes = 1024;
@@ -84,32 +86,38 @@ HWY_INLINE void put(Word bits, char* target) {
 }
 
 template <tw_dtype Type, size_t Vectors>
+HWY_INLINE void prefetch(const char* source) {
+  for (size_t line = 0; line < Vectors * kLanes * width(Type); line += kLineBytes) {
+    hwy::Prefetch(source + line);
+  }
+}
+
+template <tw_dtype Type, size_t Vectors, bool Ahead>
 HWY_INLINE void accumulate(const tw_term& term, size_t index, Float (&totals)[Vectors]) {
   const char* source = static_cast<const char*>(term.row) + (index * width(Type));
   const Float weight = hn::Set(Floats(), term.weight);
-  for (size_t line = 0; line < Vectors * kLanes * width(Type); line += kLineBytes) {
-    hwy::Prefetch(source + line + kPrefetchBytes);
-  }
+  if constexpr (Ahead) prefetch<Type, Vectors>(source + kPrefetchBytes);
   for (size_t v = 0; v < Vectors; ++v) {
     totals[v] = hn::MulAdd(weight, load<Type>(source + (v * kLanes * width(Type))), totals[v]);
   }
 }
 
 // Sums the `Vectors` vectors from element `index` on, and raises `peak` to their magnitudes.
-template <tw_dtype Type, size_t Vectors, bool Stream>
+// `Ahead` prefetches further along the same rows.
+template <tw_dtype Type, size_t Vectors, bool Stream, bool Ahead = true>
 HWY_INLINE void sum_block(char* target, const tw_term* terms, size_t count, size_t index,
                           Word& peak) {
   Float totals[Vectors];
   for (Float& total : totals) total = hn::Set(Floats(), -0.0F);
   for (const tw_term* term = terms; term != terms + count; ++term) {
     if (HWY_LIKELY(term->dtype == Type)) {
-      accumulate<Type>(*term, index, totals);
+      accumulate<Type, Vectors, Ahead>(*term, index, totals);
     } else if (term->dtype == TW_FLOAT32) {
-      accumulate<TW_FLOAT32>(*term, index, totals);
+      accumulate<TW_FLOAT32, Vectors, Ahead>(*term, index, totals);
     } else if (term->dtype == TW_FLOAT16) {
-      accumulate<TW_FLOAT16>(*term, index, totals);
+      accumulate<TW_FLOAT16, Vectors, Ahead>(*term, index, totals);
     } else {
-      accumulate<TW_BFLOAT16>(*term, index, totals);
+      accumulate<TW_BFLOAT16, Vectors, Ahead>(*term, index, totals);
     }
   }
   target += index * width(Type);
@@ -132,11 +140,23 @@ HWY_INLINE void sum_block(char* target, const tw_term* terms, size_t count, size
 }
 
 template <tw_dtype Type, bool Stream>
-bool sum_row(char* target, const tw_term* terms, size_t count, size_t elements) {
+bool sum_row(char* target, const tw_term* terms, size_t count, size_t elements,
+             const SumHints& hints) {
   Word peak = hn::Zero(Words());
+  const size_t whole = elements / kBlockElements * kBlockElements;
+  // From here on the prefetches would leave these rows, so they turn to the next ones, if known.
+  const size_t turn =
+      whole - (hints.next_count == 0 ? 0 : std::min(whole, kPrefetchBytes / width(Type)));
   size_t index = 0;
-  for (; index + (kBlockVectors * kLanes) <= elements; index += kBlockVectors * kLanes) {
+  for (; index < turn; index += kBlockElements) {
     sum_block<Type, kBlockVectors, Stream>(target, terms, count, index, peak);
+  }
+  for (; index < whole; index += kBlockElements) {
+    for (const tw_term& term : std::span(hints.next, hints.next_count)) {
+      prefetch<Type, kBlockVectors>(static_cast<const char*>(term.row) +
+                                    ((index - turn) * width(Type)));
+    }
+    sum_block<Type, kBlockVectors, Stream, false>(target, terms, count, index, peak);
   }
   for (; index < elements; index += kLanes) {  // The last vector overlaps the one before.
     sum_block<Type, 1, false>(target, terms, count, std::min(index, elements - kLanes), peak);
@@ -146,23 +166,24 @@ bool sum_row(char* target, const tw_term* terms, size_t count, size_t elements) 
 }
 
 template <tw_dtype Type>
-bool sum_as(void* target, const tw_term* terms, size_t count, size_t elements, bool stream) {
+bool sum_as(void* target, const tw_term* terms, size_t count, size_t elements,
+            const SumHints& hints) {
   auto* bytes = static_cast<char*>(target);
-  return stream && reinterpret_cast<uintptr_t>(target) % kLineBytes == 0
-             ? sum_row<Type, true>(bytes, terms, count, elements)
-             : sum_row<Type, false>(bytes, terms, count, elements);
+  return hints.stream && reinterpret_cast<uintptr_t>(target) % kLineBytes == 0
+             ? sum_row<Type, true>(bytes, terms, count, elements, hints)
+             : sum_row<Type, false>(bytes, terms, count, elements, hints);
 }
 
 bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
-              bool stream) {
+              const SumHints& hints) {
   if (count == 0) {
     std::memset(target, 0, elements * width(dtype));
     return false;
   }
   if (elements < kLanes) return SerialOps::sum(target, dtype, terms, count, elements, {});
-  if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16>(target, terms, count, elements, stream);
-  if (dtype == TW_BFLOAT16) return sum_as<TW_BFLOAT16>(target, terms, count, elements, stream);
-  return sum_as<TW_FLOAT32>(target, terms, count, elements, stream);
+  if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16>(target, terms, count, elements, hints);
+  if (dtype == TW_BFLOAT16) return sum_as<TW_BFLOAT16>(target, terms, count, elements, hints);
+  return sum_as<TW_FLOAT32>(target, terms, count, elements, hints);
 }
 
 // Streams the whole lines of `target`. Its ragged ends share lines with other rows, so are cached.
@@ -195,7 +216,7 @@ const char* name() {
 #else
 
 bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
-              bool /*stream*/) {
+              const SumHints& /*hints*/) {
   return SerialOps::sum(target, dtype, terms, count, elements, {});
 }
 
@@ -236,8 +257,8 @@ void fan_out(void* const* targets, size_t count, const void* source, size_t byte
 }
 
 bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
-         bool stream) {
-  return HWY_DYNAMIC_DISPATCH(sum_rows)(target, dtype, terms, count, elements, stream);
+         const SumHints& hints) {
+  return HWY_DYNAMIC_DISPATCH(sum_rows)(target, dtype, terms, count, elements, hints);
 }
 
 void drain_streams() { hwy::FlushStream(); }
