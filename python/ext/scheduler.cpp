@@ -1,6 +1,7 @@
 // tilewire.Scheduler.
 #include <nanobind/stl/string.h>
 
+#include <array>
 #include <memory>
 #include <unordered_set>
 #include <vector>
@@ -67,6 +68,10 @@ tw_span span_of(nb::handle object, const char* name, std::vector<nb::object>& ke
   keep.push_back(nb::borrow(object));
   if (nb::isinstance<Region>(object))
     refuse("{} takes a slice of Window.local, not a Region", name);
+  // Standing for themselves, these would silently order nothing.
+  if (PyGen_Check(object.ptr()) || PyDictValues_Check(object.ptr())) {
+    refuse("{} takes a list of arrays, not a {}", name, class_of(object));
+  }
   if (!PyObject_CheckBuffer(object.ptr()) && !nb::hasattr(object, "__dlpack__")) {
     return {object.ptr(), 1};
   }
@@ -176,7 +181,7 @@ class PyScheduler {
     if (status == TW_OK) return task ? task->result : nb::none();
 
     const nb::object cause = raised_->by_task.attr("get")(culprit.number);
-    if (task == nullptr && culprit.number != 0) raised_->by_task.clear();
+    if (task == nullptr && culprit.number != 0) raised_->forget();
     if (cause.is_none()) throw Error(failure);
     if (task == nullptr || task->handle.number == culprit.number) raise_object(cause);
     const nb::object cancelled = exception_of(failure);
@@ -202,10 +207,14 @@ class PyScheduler {
 
   void close() const {
     throw_if_failed(destroy(handle_));
-    raised_->by_task.clear();
+    raised_->forget();
   }
 
   void exit(nb::handle type, const nb::args& /*rest*/) const {
+    // As for Ctrl-C in a wait. Closing would otherwise sit out the waits of running functions.
+    if (!closed() && PyErr_GivenExceptionMatches(type.ptr(), PyExc_KeyboardInterrupt) != 0) {
+      tw_abort(raised_->comm);
+    }
     try {
       if (type.is_none() && !closed()) wait(nb::none(), nb::none());
     } catch (const std::exception&) {
@@ -216,6 +225,16 @@ class PyScheduler {
   }
 
   [[nodiscard]] bool closed() const { return !registry().open.contains(handle_.id); }
+
+  // For the collector of cycles: an exception's traceback leads to the frame that holds `self`.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    const Raised& raised = *nb::inst_ptr<PyScheduler>(self)->raised_;
+    Py_VISIT(raised.by_task.ptr());
+    Py_VISIT(raised.buffers.ptr());
+    return 0;
+  }
 
  private:
   static nb::object name_of(nb::handle function) {
@@ -237,7 +256,10 @@ class PyScheduler {
 
 void bind_scheduler(nb::module_& module) {
   bind_task(module);
+  static const std::array<PyType_Slot, 2> kSlots{
+      {{Py_tp_traverse, reinterpret_cast<void*>(PyScheduler::traverse)}, {}}};
   nb::class_<PyScheduler>(module, "Scheduler", nb::is_weak_referenceable(),
+                          nb::type_slots(kSlots.data()),
                           "A graph of tasks, and the workers that run it.")
       .def(nb::init<nb::handle, nb::handle>(), "comm"_a.none(), "workers"_a = nb::none(),
            "At most comm.threads workers, one of which is the thread in wait().")

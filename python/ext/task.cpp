@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
+#include <array>
 #include <string>
 #include <utility>
 
@@ -53,12 +54,24 @@ const char* run(void* context, tw_task self) {
   });
 }
 
+// As far as Python can tell: only the library knows of a timeout.
+bool has_failed(const PyTask& task) {
+  const nb::dict& raised = task.raised->by_task;
+  return !task.result || (raised.size() != 0 && raised.contains(task.handle.number));
+}
+
 void release(void* context) {
   in_python([&] {
     const nb::object self = nb::steal(static_cast<PyObject*>(context));
     PyTask& task = task_of(context);
     task.function.reset();
     task.arguments.reset();
+    if (!task.buffers.empty() && has_failed(task)) {
+      // With no memory for this, they are only freed early.
+      for (const nb::object& buffer : task.buffers) {
+        if (PyList_Append(task.raised->buffers.ptr(), buffer.ptr()) != 0) PyErr_Clear();
+      }
+    }
     task.buffers.clear();
     task.raised.reset();
   });
@@ -85,7 +98,11 @@ void retire_callback(const tw_condition* condition) {
     const std::unique_ptr<Callback> callback(static_cast<Callback*>(condition->context));
     if (callback->retire.is_none() || nb::steal(PyObject_CallNoArgs(callback->retire.ptr())))
       return;
-    PyErr_WriteUnraisable(callback->retire.ptr());
+    if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
+      PyErr_WriteUnraisable(callback->retire.ptr());
+    } else {
+      callback->task->raised->keep(callback->task->handle.number, nb::python_error());  // Ctrl-C
+    }
   });
 }
 
@@ -103,7 +120,24 @@ void defer_on(nb::handle poll, nb::handle retire, nb::handle timeout) {
   static_cast<void>(callback.release());  // NOLINT(bugprone-unused-return-value): for the retire
 }
 
+// For the collector of cycles: a result may refer to its own task.
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(task_of(self).result.ptr());
+  return 0;
+}
+
+int clear(PyObject* self) {
+  if (nb::inst_ready(self)) task_of(self).result = nb::none();
+  return 0;
+}
+
 }  // namespace
+
+void Raised::forget() {
+  by_task.clear();
+  buffers.clear();
+}
 
 const char* Raised::keep(uint64_t task, const nb::python_error& error) {
   thread_local std::string text;
@@ -133,7 +167,12 @@ void PyTask::describe(nb::handle_t<PyTask> self, tw_task_spec& spec) {
 tw_condition_kind callback_kind() { return {"callback", poll_callback, retire_callback}; }
 
 void bind_task(nb::module_& module) {
-  nb::class_<PyTask>(module, "Task", nb::is_generic(), "Names a task. Made by Scheduler.submit().")
+  static const std::array<PyType_Slot, 3> kSlots{
+      {{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+       {Py_tp_clear, reinterpret_cast<void*>(clear)},
+       {}}};
+  nb::class_<PyTask>(module, "Task", nb::is_generic(), nb::type_slots(kSlots.data()),
+                     "Names a task. Made by Scheduler.submit().")
       .def_prop_ro(
           "number", [](const PyTask& self) { return self.handle.number; },
           "From 1, in the order of submission.")

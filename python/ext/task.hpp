@@ -12,9 +12,13 @@ namespace tilewire::python {
 struct Raised {
   // Keeps `error` for a wait, and returns it as text that lasts until this thread's next call.
   const char* keep(uint64_t task, const nb::python_error& error);
+  // Once the library has forgotten the tasks that failed.
+  void forget();
 
   tw_comm comm{};
   nb::dict by_task;
+  // Of failed tasks. Freed now, their addresses would cancel the tasks of unrelated, newer arrays.
+  nb::list buffers;
   nb::object interrupt;  // KeyboardInterrupt or its like, which ends every wait.
 };
 

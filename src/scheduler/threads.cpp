@@ -56,8 +56,13 @@ class Threads::Caller {
  public:
   // With no `wait`, nothing interrupts it.
   Caller(const Communicator& comm, Board& board, int64_t timeout_ns, Wait* wait)
-      : asked_ns_(now_ns()), deadline_(comm, board, timeout_ns, asked_ns_), wait_(wait) {}
+      : asked_ns_(now_ns()),
+        deadline_(comm, board, timeout_ns, asked_ns_),
+        wait_(wait),
+        punctual_(timeout_ns != 0) {}
 
+  // It looks at the clock after every task, since long ones may follow a run of short ones.
+  [[nodiscard]] bool punctual() const { return punctual_; }
   [[nodiscard]] bool gave_up() const { return gave_up_; }
   [[nodiscard]] int64_t alarm_ns(int64_t now) const {
     return std::min(deadline_.at_ns(), now + kLongestSleepNs);
@@ -77,6 +82,7 @@ class Threads::Caller {
   int64_t asked_ns_;
   Deadline deadline_;
   Wait* wait_;
+  bool punctual_;
   bool gave_up_ = false;
 };
 
@@ -178,7 +184,8 @@ void Threads::attend(const Goal& goal, Caller& caller) {
     if (idler.works) {
       seat.stride = seat.until_look = 1;
       while (run_one(seat, shift, wants)) {
-        if (--seat.until_look == 0) caller.look(look(seat), Caller::After::kWork);
+        if (caller.punctual() || --seat.until_look == 0)
+          caller.look(look(seat), Caller::After::kWork);
       }
       // What it has just deferred on often holds already.
       if (seat.worker.any_deferred() && try_poll(now_ns(), 0, kNewest)) continue;

@@ -1,5 +1,6 @@
 """Tasks, their exceptions, and deferring."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -134,6 +135,56 @@ def test_a_task_keeps_its_objects_exactly_until_it_ends(comm, workers):
         assert all(ref() is None for ref in alive)
 
 
+@pytest.mark.ranks(1)
+def test_a_failed_task_keeps_its_buffers_from_newer_arrays_until_it_is_reported(comm):
+    with tw.Scheduler(comm, 1) as scheduler:
+        buffers = [np.zeros(100) for _ in range(3)]
+        alive = [weakref.ref(buffer) for buffer in buffers]
+        bad = scheduler.submit(divmod, 1, 0, writes=buffers.pop())
+        scheduler.submit(int, after=bad, reads=buffers.pop())
+        manual = scheduler.submit(int, writes=buffers.pop(), manual=True)
+        scheduler.wait(scheduler.submit(int))
+        scheduler.complete(manual, KeyError())
+        with pytest.raises(KeyError):
+            scheduler.wait(manual)
+        assert all(ref() is not None for ref in alive)
+        assert scheduler.wait(scheduler.submit(int, writes=np.zeros(100))) == 0
+        with pytest.raises(ZeroDivisionError):
+            scheduler.wait()
+        assert all(ref() is None for ref in alive)
+
+
+@pytest.mark.ranks(1)
+def test_cycles_through_exceptions_and_results_are_collected(comm):
+    def make_cycles():
+        scheduler, event = tw.Scheduler(comm), threading.Event()
+        event.task = scheduler.submit(lambda result: result, event)
+        scheduler.wait()
+        with contextlib.suppress(ZeroDivisionError):
+            scheduler.wait(scheduler.submit(divmod, 1, 0))
+        return [weakref.ref(scheduler), weakref.ref(event)]
+
+    alive = make_cycles()
+    gc.collect()
+    assert [ref() for ref in alive] == [None, None]
+
+
+@pytest.mark.ranks(1)
+def test_a_wait_starts_no_task_after_its_timeout(comm):
+    def run_slowly():
+        started.append(1)
+        time.sleep(0.01)
+
+    for short_tasks in range(200, 204):
+        started = []
+        with contextlib.closing(tw.Scheduler(comm, 1)) as scheduler:
+            for function in [int] * short_tasks + [run_slowly] * 20:
+                scheduler.submit(function)
+            with pytest.raises(tw.Timeout):
+                scheduler.wait(timeout=0.01)
+        assert len(started) <= 1
+
+
 @pytest.mark.ranks(3)
 def test_tasks_that_write_the_communicator_make_collective_calls_in_order(comm):
     with tw.Scheduler(comm) as scheduler:
@@ -152,6 +203,26 @@ def test_ctrl_c_ends_a_wait(busy):
         with pytest.raises(KeyboardInterrupt):
             scheduler.wait(stuck)
         scheduler.close()
+        with pytest.raises(tw.Aborted):
+            comm.check()
+
+    with start_ranks(1, body) as job:
+        job.results()
+
+
+@pytest.mark.parametrize("place", ["retire", "block"])
+def test_ctrl_c_elsewhere_aborts_too(place):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def use(scheduler):
+        if place == "block":
+            interrupt()
+        scheduler.submit(tw.defer, lambda: True, interrupt)
+
+    def body(comm):
+        with pytest.raises(KeyboardInterrupt), tw.Scheduler(comm, 1) as scheduler:
+            use(scheduler)
         with pytest.raises(tw.Aborted):
             comm.check()
 
@@ -184,6 +255,8 @@ def test_bad_arguments_are_named_and_change_nothing(comm):
         (lambda: scheduler.submit(int, after=[1]), "after must be a Task"),
         (lambda: scheduler.submit(int, name=1), "name must be a str"),
         (lambda: scheduler.submit(int, reads=window.at(0)), "Window.local"),
+        (lambda: scheduler.submit(int, reads=(x for x in [])), "list of arrays, not a generator"),
+        (lambda: scheduler.submit(int, writes={}.values()), "list of arrays"),
         (lambda: scheduler.submit(int, timeout=1), "only for a manual task"),
         (lambda: tw.Scheduler(comm).submit(int, after=task), "not one of this scheduler's"),
         (lambda: scheduler.wait(1), "task must be a Task"),
