@@ -159,7 +159,7 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
       .def_prop_ro("threads", info_field("threads", &tw_comm_info::threads),
                    "Threads that share a large batch on this rank, the caller's included.")
       .def_prop_ro("device", info_field("device", &tw_comm_info::device),
-                   "What runs the kernels: \"cpu\" or \"sim\".")
+                   R"(What runs the kernels: "cpu" or "sim".)")
       .def_prop_ro("used_bytes", info_field("used_bytes", &tw_comm_info::used_bytes),
                    "This rank's shared memory in live results, windows, plans and staging.")
       .def_prop_ro("cached_bytes", info_field("cached_bytes", &tw_comm_info::cached_bytes),

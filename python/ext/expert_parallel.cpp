@@ -39,10 +39,11 @@ tw_wire to_wire(nb::handle wire) {
   refuse("wire is {}, but must be 'native', 'int8' or 'fp8'", text_of(nb::repr(wire)));
 }
 
-std::vector<int32_t> to_placement(nb::handle placement, int64_t num_experts) {
+std::vector<int32_t> to_placement(nb::handle given, int64_t num_experts) {
+  nb::object placement = nb::borrow(given);
   if (torch::is_tensor(placement)) {
     torch::view(placement, "placement", Access::kRead);  // Refuses one that cannot be read.
-    return to_placement(placement.attr("tolist")(), num_experts);
+    placement = placement.attr("tolist")();
   }
   // A mapping would iterate over its keys.
   if (!PySequence_Check(placement.ptr())) {

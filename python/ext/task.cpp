@@ -57,7 +57,7 @@ const char* run(void* context, tw_task self) {
 // As far as Python can tell: only the library knows of a timeout.
 bool has_failed(const PyTask& task) {
   const nb::dict& raised = task.raised->by_task;
-  return !task.result || (raised.size() != 0 && raised.contains(task.handle.number));
+  return !task.result || (!raised.empty() && raised.contains(task.handle.number));
 }
 
 void release(void* context) {

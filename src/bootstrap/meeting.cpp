@@ -176,7 +176,10 @@ void Meeting::collect(std::vector<Letter>& letters) {
         if (socket) watched.push_back({socket.fd(), POLLIN, 0});
       }
     }
-    if (!wait(watched)) return note(timeout());
+    if (!wait(watched)) {
+      note(timeout());
+      return;
+    }
     if (socket_ && watched[0].revents != 0) accept();
     for (int rank = 1; rank < invitation_.size; ++rank) hear(rank, letters);
     for (Socket& stranger : strangers_) admit(stranger, letters);

@@ -25,7 +25,9 @@ class MeetingTest : public testing::Test {
       letter.body[0] = std::byte{7};
       Meeting({1, 2, job_}, kPatience, {}).all_gather(std::move(letter), {});
     });
-    return host_.all_gather({}, {});
+    std::vector<Letter> letters = host_.all_gather({}, {});
+    guest.get();
+    return letters;
   }
 
  private:

@@ -67,6 +67,7 @@ class Round {
     const bool whole_rows = below(2) == 0;
     const size_t chunk_bytes = size_t{256} << below(6);
     std::vector<kernels::CombineArgs> args;
+    args.reserve(world_.size());
     for (uint32_t r = 0; r < world_.size(); ++r) {
       args.push_back(combine_args(r, whole_rows, chunk_bytes, gives_up || below(2) == 0));
     }

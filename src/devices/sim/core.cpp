@@ -23,7 +23,7 @@ Step Runner::step() {
   try {
     return advance();
   } catch (const std::exception&) {
-    end(kernels::Ending::kStopped);
+    task_.ended(kernels::Ending::kStopped);
     const Failure failure = Failure::current();
     if (failure.status() != TW_DEVICE_FAULT) throw;
     fail(TW_DEVICE_FAULT, "rank {}, core {} {}", world_.rank(), index_, failure.what());
@@ -49,7 +49,7 @@ Step Runner::advance() {
   return alarm_ns_ && !processor_.deliver() ? Step::kBlocked : Step::kAdvanced;
 }
 
-Step Runner::end(kernels::Ending ending) {
+Step Runner::end(kernels::Ending ending) const {
   task_.ended(ending);
   return Step::kDone;
 }

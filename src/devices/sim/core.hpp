@@ -49,7 +49,7 @@ class Runner final : public Actor {
 
  private:
   kernels::Step advance();
-  kernels::Step end(kernels::Ending ending);
+  [[nodiscard]] kernels::Step end(kernels::Ending ending) const;
 
   World& world_;
   uint32_t index_;
