@@ -21,6 +21,11 @@ uint64_t state_word(tw_status status, int origin) {
   return (static_cast<uint64_t>(origin) << 32) | static_cast<uint32_t>(status);
 }
 
+// A plain copy would share its text through a count in libstdc++, which ThreadSanitizer cannot see.
+Failure unshared(const Failure& failure) {
+  return {failure.status(), failure.what(), failure.origin()};
+}
+
 Failure lost(int rank, const char* how) {
   return {TW_PEER_LOST, fmt::format("rank {} is lost: {}", rank, how), rank};
 }
@@ -136,7 +141,7 @@ void Health::leave() { announce({TW_ABORTED, "the communicator was closed"}, kCl
 void Health::announce(const Failure& cause, uint64_t state) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return;
-  failure_ = cause;
+  failure_ = unshared(cause);
   // Release: pairs with the acquire in state_of.
   __atomic_store_n(link_.direct<uint64_t>(link_.rank(), kernels::control::kState), state,
                    __ATOMIC_RELEASE);
@@ -153,7 +158,8 @@ Failure Health::cause() const {
   const std::scoped_lock lock(mutex_);
   const Failure& first = *failure_;  // NOLINT(bugprone-unchecked-optional-access): it is broken
   // Only the call that saw an interrupt reports it as one.
-  return first.status() == TW_INTERRUPTED ? Failure(TW_ABORTED, "a wait was interrupted") : first;
+  if (first.status() == TW_INTERRUPTED) return {TW_ABORTED, "a wait was interrupted"};
+  return unshared(first);
 }
 
 void Health::check(const Matters& matters) {
