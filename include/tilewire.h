@@ -10,6 +10,8 @@
  *           on all of them and the communicator stays usable. Other calls are local and
  *           thread-safe.
  * Inputs    When a call returns, its inputs may be changed or freed, but for what tw_copy copies.
+ * GPUs      On a CUDA communicator, matrices, buffers and counts are device memory, and all of the
+ *           above holds in the order of its stream: see tw_set_stream.
  * Structs   A struct that starts with `struct_size` can grow: zero it, then set that to its sizeof.
  */
 #ifndef TILEWIRE_H_
@@ -64,6 +66,15 @@ typedef struct tw_machine_info {
 
 TW_API tw_status tw_describe_machine(tw_machine_info* info);
 
+typedef struct tw_cuda_info {
+  size_t struct_size;
+  int devices;    /* GPUs that this process can use. */
+  char text[256]; /* The first one's name or, if there is none, why. */
+} tw_cuda_info;
+
+/* Loads the CUDA back end and its driver, after which a forked child cannot use them. */
+TW_API tw_status tw_describe_cuda(tw_cuda_info* info);
+
 /* One TILEWIRE_* environment variable. All strings are static. */
 typedef struct tw_setting {
   const char* name;
@@ -105,13 +116,21 @@ typedef struct tw_init_options {
    * ends the call with TW_INTERRUPTED. Communicators made by tw_split inherit it. */
   int (*interrupted)(void* context);
   void* interrupted_context;
+
+  /* "cpu", "sim", "cuda:N", or "cuda": the GPU of this thread's CUDA context, and without one GPU
+   * number rank mod their count. Of one kind on all ranks. NULL: TILEWIRE_DEVICE, or else "cpu". */
+  const char* device;
+  /* The most SMs' worth of blocks that a kernel on a GPU may use. 0: this rank's share of all. */
+  int max_sms;
+  /* Bytes of shared memory, which a GPU takes at once. 0: as TILEWIRE_MEMORY_LIMIT says. */
+  uint64_t memory_limit;
 } tw_init_options;
 
 /* Collective: joins the other ranks. `options` may be NULL. Ranks may be threads of one process. */
 TW_API tw_status tw_init(const tw_init_options* options, tw_comm* comm);
 
-/* Finishes this rank's copies and leaves, without waiting for anyone. Buffers stay valid until they
- * are freed. A call that another thread has in progress ends with TW_ABORTED. If the copy engine
+/* Finishes this rank's copies and what it has enqueued on a GPU, and leaves. Buffers stay valid
+ * until they are freed. A call that another thread has in progress ends with TW_ABORTED. If the copy engine
  * cannot be released, this fails and keeps the handle, so that it can be repeated. */
 TW_API tw_status tw_close(tw_comm comm);
 
@@ -125,7 +144,9 @@ typedef struct tw_comm_info {
   uint64_t used_bytes;   /* Shared memory in live buffers, windows, plans and staging. */
   uint64_t cached_bytes; /* Shared memory that is free and kept for reuse. */
   uint64_t grow_count;   /* How often this rank has asked the system for more. */
-  const char* device;    /* Static: "cpu" or "sim". */
+  const char* device;    /* Static: "cpu", "sim" or "cuda". */
+  int device_index;      /* Which GPU; otherwise -1. */
+  int sms;               /* The most that a kernel uses of it; otherwise 0. */
 } tw_comm_info;
 
 TW_API tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info);
@@ -140,8 +161,17 @@ TW_API tw_status tw_split(tw_comm comm, int color, int key, tw_comm* part);
 /* Breaks the communicator: calls in progress and later ones fail on every rank. */
 TW_API tw_status tw_abort(tw_comm comm);
 
-/* Fails as the next call would if the communicator is broken or a peer has died. Does not wait. */
+/* Fails as the next call would if the communicator is broken, a peer has died, or a GPU has found
+ * an error. Waits only in the last case, for the peers to find it too and say what they called. */
 TW_API tw_status tw_check(tw_comm comm);
+
+/* Puts the later calls of a CUDA communicator on `stream`, a cudaStream_t, behind all that the
+ * stream before it holds now; that one must still exist. Until then they use the default stream.
+ * Ranks that share a process and a GPU need a stream each, and start with one of the library's. */
+TW_API tw_status tw_set_stream(tw_comm comm, void* stream);
+
+/* Waits for all that the communicator's stream holds, if it has one, and then does tw_check. */
+TW_API tw_status tw_synchronize(tw_comm comm);
 
 /* Collective, for bindings: stands in for a collective `call` whose arguments the binding refused,
  * so that it fails on every rank with `status` (TW_INVALID_ARGUMENT or TW_OUT_OF_MEMORY) and
@@ -306,12 +336,15 @@ typedef struct tw_ep_options {
   tw_dtype dtype;      /* float16, bfloat16 or float32 */
   tw_wire wire;
   int invariant;      /* Nonzero: the bits depend on neither ranks, placement nor kind of buffer. */
-  int64_t max_tokens; /* Reserves memory for evenly routed batches this large. Not a cap. */
+  /* On a CPU, reserves memory for evenly routed batches this large. On a GPU it is a cap, equal on
+   * all ranks, and the layer's calls only *enqueue*: they do not wait for the GPU, and can be
+   * captured in a graph. Their errors surface at a later call, tw_check or tw_synchronize. */
+  int64_t max_tokens;
   /* The rank of each expert. NULL: contiguous blocks, the first E mod size ranks with one more. */
   const int32_t* placement;
 } tw_ep_options;
 
-/* Local. Everything but `max_tokens` must agree among the ranks, which each call checks. */
+/* Local. Everything but a CPU's `max_tokens` must agree among the ranks, which each call checks. */
 TW_API tw_status tw_ep_create(tw_comm comm, const tw_ep_options* options, tw_ep* ep);
 
 TW_API tw_status tw_ep_destroy(tw_ep ep);
@@ -328,7 +361,8 @@ static inline tw_matrix tw_matrix_of(const void* data, tw_dtype dtype, int64_t r
 
 /* What a dispatch brought to this rank. Release `buffer` and `plan`, each when it is done with. */
 typedef struct tw_dispatched {
-  /* [N, H], contiguous: by local expert, then source rank, token and slot. May be overwritten. */
+  /* [N, H], contiguous: by local expert, then source rank, token and slot. May be overwritten.
+   * If the layer enqueues, N is size * max_tokens * K, and rows past the counts are undefined. */
   tw_matrix rows;
   tw_buffer buffer;      /* Owns `rows`. */
   const int64_t* counts; /* The rows of each local expert. */
