@@ -186,6 +186,9 @@ class Comm : public Owned<tw_comm, tw_close> {
   void barrier() const { throw_if_failed(tw_barrier(handle())); }
   void abort() const { throw_if_failed(tw_abort(handle())); }
   void check() const { throw_if_failed(tw_check(handle())); }
+  // `stream` is a cudaStream_t.
+  void set_stream(void* stream) const { throw_if_failed(tw_set_stream(handle(), stream)); }
+  void synchronize() const { throw_if_failed(tw_synchronize(handle())); }
   void trim() const { throw_if_failed(tw_trim(handle())); }
   void close() { release(); }
 
@@ -232,6 +235,12 @@ class Comm : public Owned<tw_comm, tw_close> {
   static tw_location target_at(const tw_location& location) { return location; }
   static tw_location source_at(const tw_location& location) { return location; }
 };
+
+inline tw_cuda_info describe_cuda() {
+  auto info = sized<tw_cuda_info>();
+  throw_if_failed(tw_describe_cuda(&info));
+  return info;
+}
 
 inline tw_unique_id unique_id() {
   tw_unique_id id{};
