@@ -8,6 +8,9 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tilewire)
 install(TARGETS tilewire EXPORT tilewire INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(TARGET tilewire_cuda)
+  install(TARGETS tilewire_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
 install(DIRECTORY include/ TYPE INCLUDE)
 
 # The library's dependencies are all private, so its exported target is the whole package.

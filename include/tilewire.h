@@ -130,8 +130,8 @@ typedef struct tw_init_options {
 TW_API tw_status tw_init(const tw_init_options* options, tw_comm* comm);
 
 /* Finishes this rank's copies and what it has enqueued on a GPU, and leaves. Buffers stay valid
- * until they are freed. A call that another thread has in progress ends with TW_ABORTED. If the copy engine
- * cannot be released, this fails and keeps the handle, so that it can be repeated. */
+ * until they are freed. A call that another thread has in progress ends with TW_ABORTED. If the
+ * copy engine cannot be released, this fails and keeps the handle, so that it can be repeated. */
 TW_API tw_status tw_close(tw_comm comm);
 
 typedef struct tw_comm_info {
@@ -335,7 +335,7 @@ typedef struct tw_ep_options {
   int64_t top_k;       /* K: 1 to 4,096 */
   tw_dtype dtype;      /* float16, bfloat16 or float32 */
   tw_wire wire;
-  int invariant;      /* Nonzero: the bits depend on neither ranks, placement nor kind of buffer. */
+  int invariant; /* Nonzero: the bits depend on neither ranks, placement nor kind of buffer. */
   /* On a CPU, reserves memory for evenly routed batches this large. On a GPU it is a cap, equal on
    * all ranks, and the layer's calls only *enqueue*: they do not wait for the GPU, and can be
    * captured in a graph. Their errors surface at a later call, tw_check or tw_synchronize. */

@@ -12,7 +12,7 @@ LAYERS = [
     ["include/tilewire/types.h"],
     ["src/base"],
     ["include/tilewire/kernels"],
-    ["include/tilewire/host"],
+    ["include/tilewire/host", "include/tilewire/cuda"],
     ["src/devices/*", "src/transports/*", "src/bootstrap"],
     ["src/comm"],
     ["src/ep", "src/scheduler"],

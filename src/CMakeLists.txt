@@ -8,9 +8,13 @@ add_library(tilewire_internal OBJECT
   bootstrap/invitation.cpp
   bootstrap/meeting.cpp
   bootstrap/socket.cpp
+  comm/captures.cpp
   comm/collective.cpp
+  comm/collective_gpu.cpp
   comm/communicator.cpp
   comm/copies.cpp
+  comm/gpu.cpp
+  comm/gpu_joiner.cpp
   comm/health.cpp
   comm/join.cpp
   comm/user_kernel.cpp
@@ -19,6 +23,7 @@ add_library(tilewire_internal OBJECT
   devices/cpu/engine.cpp
   devices/cpu/rows.cpp
   devices/cpu/team.cpp
+  devices/cuda/loader.cpp
   devices/sim/cache.cpp
   devices/sim/channel.cpp
   devices/sim/core.cpp
@@ -43,7 +48,7 @@ add_library(tilewire_internal OBJECT
   transports/shm/segment.cpp)
 target_include_directories(tilewire_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilewire_internal
-  PUBLIC ${TILEWIRE_FMT} PkgConfig::libhwy PkgConfig::libsodium Threads::Threads)
+  PUBLIC ${TILEWIRE_FMT} PkgConfig::libhwy PkgConfig::libsodium Threads::Threads ${CMAKE_DL_LIBS})
 # These would only repeat the baseline's code or NEON's.
 set_source_files_properties(devices/cpu/rows.cpp PROPERTIES COMPILE_DEFINITIONS
   "HWY_WANT_AVX3_DL;HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
@@ -70,3 +75,7 @@ set_target_properties(tilewire PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}
   LINK_DEPENDS ${exports})
+
+if(CUDAToolkit_FOUND)
+  add_subdirectory(devices/cuda/module)
+endif()

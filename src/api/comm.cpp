@@ -37,6 +37,31 @@ Invitation invite(const tw_init_options& options, const Settings& settings) {
   return Invitation::from_launcher(settings);
 }
 
+Settings settings_for(const tw_init_options& options) {
+  Settings settings = Settings::read();
+  const auto refuse = [&](const std::string& reason) {
+    if (!settings.fault) settings.fault.emplace(TW_INVALID_ARGUMENT, reason);
+  };
+  if (options.device != nullptr && !settings.choose_device(options.device)) {
+    refuse(fmt::format("device is \"{}\", but must be cpu, sim, cuda or cuda:N", options.device));
+  }
+  if (options.max_sms < 0) refuse(fmt::format("max_sms is {}, which is negative", options.max_sms));
+  if (options.max_sms > 0) settings.max_sms = options.max_sms;
+  if (options.memory_limit != 0) settings.memory_limit = options.memory_limit;
+  return settings;
+}
+
+// Peers may be waiting for what this rank has enqueued. If that fails, closing still succeeds.
+void finish_enqueued(Communicator& comm) {
+  if (comm.gpu() == nullptr || comm.busy() || comm.health().broken()) return;
+  try {
+    await_mark(comm);
+    comm.gpu()->finish_graphs();
+  } catch (const Failure& failure) {
+    comm.health().fail(failure);
+  }
+}
+
 }  // namespace
 
 tw_status tw_unique_id_create(tw_unique_id* id) {
@@ -52,9 +77,9 @@ tw_status tw_init(const tw_init_options* options, tw_comm* comm) {
     required("comm", comm) = {};
     const tw_init_options chosen =
         options == nullptr ? tw_init_options{} : api::options_of(options);
-    comm->id = handles().comms.add(
-        join([&](const Settings& settings) { return invite(chosen, settings); },
-             {api::timeout_ns(chosen.timeout_ms), chosen.interrupted, chosen.interrupted_context}));
+    comm->id = handles().comms.add(join(
+        [&](const Settings& settings) { return invite(chosen, settings); }, settings_for(chosen),
+        {api::timeout_ns(chosen.timeout_ms), chosen.interrupted, chosen.interrupted_context}));
   });
 }
 
@@ -62,6 +87,7 @@ tw_status tw_close(tw_comm comm) {
   return guard("close", [&] {
     // Other threads' calls may hold it a moment longer, and this ends them.
     if (const auto closing = handles().comms.releasable(comm.id)) {
+      finish_enqueued(*closing);
       closing->health().leave();
       closing->copies().close();  // If this throws, the handle stays for another try.
     }
@@ -75,6 +101,7 @@ tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info) {
     const auto self = handles().comms.get(comm.id);
     const shm::Arena::Usage usage = self->arena().usage();
     const cpu::Budget& budget = self->heritage().budget;
+    const Gpu* gpu = self->gpu();
     *info = {.struct_size = info->struct_size,
              .rank = self->rank(),
              .size = self->size(),
@@ -84,7 +111,9 @@ tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info) {
              .used_bytes = usage.used_bytes,
              .cached_bytes = usage.cached_bytes,
              .grow_count = usage.grow_count,
-             .device = self->sim() != nullptr ? "sim" : "cpu"};
+             .device = device_name(self->heritage().settings.device),
+             .device_index = gpu != nullptr ? gpu->index() : -1,
+             .sms = gpu != nullptr ? static_cast<int>(gpu->sms()) : 0};
   });
 }
 
@@ -106,7 +135,31 @@ tw_status tw_abort(tw_comm comm) {
 }
 
 tw_status tw_check(tw_comm comm) {
-  return guard("check", [&] { handles().comms.get(comm.id)->check(); });
+  return guard("check", [&] {
+    const auto self = handles().comms.get(comm.id);
+    // A call in progress raises it by itself.
+    if (self->gpu() != nullptr && self->gpu()->halt().cause != cuda::Cause::kNone &&
+        !self->busy()) {
+      const Collective call(*self);
+    }
+    self->check();
+  });
+}
+
+tw_status tw_set_stream(tw_comm comm, void* stream) {
+  return guard("set_stream", [&] {
+    const auto self = handles().comms.get(comm.id);
+    if (self->gpu() == nullptr) reject("the device is not cuda, so there is no stream");
+    self->gpu()->set_stream(stream);
+  });
+}
+
+tw_status tw_synchronize(tw_comm comm) {
+  return guard("synchronize", [&] {
+    const auto self = handles().comms.get(comm.id);
+    if (self->gpu() != nullptr) Collective(*self).synchronize();
+    self->check();
+  });
 }
 
 tw_status tw_reject(tw_comm comm, const char* call, tw_status status, const char* reason) {

@@ -94,6 +94,7 @@ tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_e
     if (event != nullptr) *event = {};
     if (count != 0) required("transfers", transfers);
     const auto self = handles().comms.get(comm.id);
+    self->require_host("copy engine");
     try {
       submit(self, {transfers, count}, event);
     } catch (const std::exception&) {
@@ -123,6 +124,7 @@ tw_status tw_copy_engine_start(tw_comm comm, tw_copy_engine_info* info) {
   return guard("copy_engine_start", [&] {
     api::sized("info", info);
     const auto self = handles().comms.get(comm.id);
+    self->require_host("copy engine");
     if (self->health().broken()) self->check();
     const Copies::Status status = self->copies().start();
     *info = {.struct_size = info->struct_size,

@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "bootstrap/invitation.hpp"
 #include "devices/cpu/rows.hpp"
+#include "devices/cuda/card.hpp"
 
 using namespace tilewire;
 
@@ -52,6 +53,21 @@ tw_status tw_describe_machine(tw_machine_info* info) {
              .memory_bytes = machine::memory_bytes(),
              .cache_bytes = machine::last_level_cache().bytes,
              .protocol = kProtocol};
+  });
+}
+
+tw_status tw_describe_cuda(tw_cuda_info* info) {
+  return api::guard("describe_cuda", [&] {
+    *info = {.struct_size = api::sized("info", info).struct_size, .devices = 0, .text = {}};
+    std::string text;
+    try {
+      cuda::Driver& driver = cuda::Driver::get();
+      text = driver.name(0);
+      info->devices = driver.count();
+    } catch (const Failure& failure) {
+      text = failure.what();
+    }
+    text.copy(info->text, sizeof(info->text) - 1);
   });
 }
 

@@ -46,6 +46,7 @@ tw_status tw_describe_window(tw_window window, tw_window_view* view) {
 tw_status tw_launch(tw_comm comm, const tw_kernel* kernel) {
   return guard("launch", [&] {
     const auto self = handles().comms.get(comm.id);
+    self->require_host("tw_launch");
     Collective call(*self);
     launch(call, call.prepare([&] { return check(api::options_of(kernel, "kernel")); }));
   });

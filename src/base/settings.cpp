@@ -55,18 +55,17 @@ bool parse_relay(std::string_view value, Settings& settings) {
 
 using View = std::string_view;
 
+constexpr std::array kDeviceNames{"cpu", "sim", "cuda"};
+
 constexpr auto kSettings = std::to_array<Setting>({
     {"TILEWIRE_TIMEOUT", "60",
      "Seconds that any one wait may last, unless init is given a timeout.", false, parse_timeout},
     {"TILEWIRE_TRANSPORT", "auto", "How ranks reach each other: auto or shm.", false,
      parse_transport},
     {"TILEWIRE_DEVICE", "cpu",
-     "What runs the kernels: cpu, or sim, which simulates hostile hardware. Equal on all ranks.",
-     false,
-     [](View value, Settings& s) {
-       s.simulated = value == "sim";
-       return s.simulated || value == "cpu";
-     }},
+     "What runs the kernels, unless init is told: cpu, cuda, cuda:N, or sim, which simulates "
+     "hostile hardware. Of one kind on all ranks.",
+     false, [](View value, Settings& s) { return s.choose_device(value); }},
     {"TILEWIRE_SIM_SEED", "0", "The whole number that decides, and so replays, a run on sim.",
      false,
      [](View value, Settings& s) {
@@ -96,9 +95,9 @@ constexpr auto kSettings = std::to_array<Setting>({
        s.copy_engine = value == "auto";
        return s.copy_engine || value == "off";
      }},
-    {"TILEWIRE_MEMORY_LIMIT", "the machine's or the cgroup's memory",
+    {"TILEWIRE_MEMORY_LIMIT", "the machine's or the cgroup's memory; a 16th of a GPU's",
      "Most shared memory for one rank of one communicator, in bytes; K, M, G or T may follow. The "
-     "lowest of any rank holds for all.",
+     "lowest of any rank holds for all. A GPU's is taken at once.",
      false, [](View value, Settings& s) { return parse_bytes(value, s.memory_limit); }},
     {"TILEWIRE_CACHE_LIMIT", "a quarter of memory, divided among the ranks",
      "Most free shared memory that one rank keeps for reuse, in bytes; K, M, G or T may follow.",
@@ -129,6 +128,20 @@ std::string_view environment(const char* name) {
 }
 
 std::span<const Setting> all_settings() { return kSettings; }
+
+const char* device_name(DeviceKind kind) { return kDeviceNames[static_cast<size_t>(kind)]; }
+
+bool Settings::choose_device(std::string_view name) {
+  constexpr std::string_view kNumbered = "cuda:";
+  gpu.reset();
+  if (name.starts_with(kNumbered)) {
+    if (!parse_at_least(0, name.substr(kNumbered.size()), gpu)) return false;
+    name = "cuda";
+  }
+  const size_t index = std::ranges::find(kDeviceNames, name) - kDeviceNames.begin();
+  if (index != kDeviceNames.size()) device = static_cast<DeviceKind>(index);
+  return index != kDeviceNames.size();
+}
 
 Settings Settings::read() {
   Settings settings;

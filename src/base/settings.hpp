@@ -13,6 +13,10 @@ namespace tilewire {
 
 enum class LogLevel : uint8_t { kOff, kInfo, kDebug };
 
+enum class DeviceKind : uint8_t { kCpu, kSim, kCuda };
+
+const char* device_name(DeviceKind kind);
+
 inline constexpr int kMostCores = 1024;  // of one launch
 
 struct Settings {
@@ -25,7 +29,9 @@ struct Settings {
   std::optional<int> threads;
   std::optional<bool> relay;
   bool copy_engine = true;
-  bool simulated = false;
+  DeviceKind device = DeviceKind::kCpu;
+  std::optional<int> gpu;
+  std::optional<uint32_t> max_sms;
   uint64_t sim_seed = 0;
   std::optional<int> sim_cores;
   std::string sim_drop;
@@ -37,6 +43,9 @@ struct Settings {
 
   // Reads the environment. An empty variable counts as unset.
   static Settings read();
+
+  // "cpu", "sim", "cuda" or "cuda:N". False if it is none of them.
+  bool choose_device(std::string_view name);
 };
 
 struct Setting {

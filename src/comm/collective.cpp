@@ -52,15 +52,25 @@ std::vector<int> absent_ranks(const shm::Link& link, uint64_t sequence) {
   return absent;
 }
 
+std::string name_awaited(const std::vector<int>& absent) {
+  return absent.empty() ? "its kernel" : name_ranks(absent);
+}
+
 }  // namespace
 
 Signature::Signature(std::string text) : text_(std::move(text)) {
   std::memcpy(&hash_, digest(text_).data(), sizeof(hash_));
 }
 
-Collective::Collective(Communicator& comm) : comm_(comm) {
+// It delegates, so that the destructor runs if this body throws.
+Collective::Collective(Communicator& comm) : Collective(comm, Entering{}) {
+  if (comm.gpu() != nullptr) raise_halt();
+}
+
+Collective::Collective(Communicator& comm, Entering /*tag*/) : comm_(comm) {
   Health& health = comm.health();
-  if (health.broken() || health.peers_left()) {
+  // Whether a peer has left too early for a GPU's calls, only their kernels know.
+  if (health.broken() || (health.peers_left() && comm.gpu() == nullptr)) {
     health.check([](int /*peer*/, Health::Exit /*exit*/) { return true; });
   }
   // Acquire: pairs with the release in the destructor, for callers that change threads.
@@ -95,19 +105,22 @@ Health::Matters Collective::unfinished() const {
 
 Failure Collective::give_up(Wait& wait, kernels::Ending ending) {
   const std::vector<int> absent = absent_ranks(comm_.link(), sequence());
-  const std::string awaited = absent.empty() ? "its kernel" : name_ranks(absent);
-  if (ending == kernels::Ending::kTimedOut) {
-    return comm_.health().fail(
-        {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for {}{}", comm_.rank(),
-                                 comm_.heritage().patience.seconds(), awaited, wait.diagnosis())});
-  }
+  if (ending == kernels::Ending::kTimedOut) return time_out(absent, wait.diagnosis());
   Failure failure = wait.give_up();
   if (failure.status() != TW_TIMEOUT) return failure;
   return {TW_TIMEOUT, fmt::format("{} while rank {} was waiting for {}{}", failure.what(),
-                                  comm_.rank(), awaited, wait.diagnosis())};
+                                  comm_.rank(), name_awaited(absent), wait.diagnosis())};
+}
+
+Failure Collective::time_out(const std::vector<int>& absent, std::string_view diagnosis) {
+  return comm_.health().fail(
+      {TW_TIMEOUT,
+       fmt::format("rank {} timed out ({:g} s) waiting for {}{}", comm_.rank(),
+                   comm_.heritage().patience.seconds(), name_awaited(absent), diagnosis)});
 }
 
 bool Collective::exchange(const kernels::Notice& notice, void* bodies) {
+  if (comm_.gpu() != nullptr) return exchange_on_gpu(notice, bodies);
   kernels::Outcome outcome{};
   const kernels::GatherArgs args{notice, bodies, &outcome};
   run<kernels::Gather<shm::Link>>(args, {args, comm_.link().size()}, {.cores = 1});
@@ -134,6 +147,8 @@ void Collective::barrier() {
 }
 
 void Collective::refuse(const Failure& reason) {
+  // A call that is only being captured concerns no peer yet.
+  if (comm_.gpu() != nullptr && comm_.gpu()->capturing()) throw Failure(reason);
   exchange({kernels::kRefusal, nullptr, 0}, nullptr);
   confess(reason.status(), fmt::format("rank {}: {}", comm_.rank(), reason.what()));
 }
@@ -145,6 +160,7 @@ void Collective::confess(tw_status status, std::string_view reason) {
   std::vector<Statement> statements(comm_.size());
   Statement own{status, {}};
   own.text = reason;
+  explaining_ = true;
   exchange(kSignature.hash(), own, statements.data());
   throw verdict(statements, comm_.rank());
 }

@@ -23,16 +23,31 @@ class Signature {
 
   [[nodiscard]] const std::string& text() const { return text_; }
   // `variant` tells apart calls that share the text.
-  [[nodiscard]] uint64_t hash(uint64_t variant = 0) const { return ((hash_ + variant) << 1) | 1; }
+  [[nodiscard]] uint64_t hash(uint64_t variant = 0) const {
+    return kernels::vary((hash_ << 1) | 1, variant);
+  }
 
  private:
   std::string text_;
   uint64_t hash_ = 0;
 };
 
+struct GpuLaunch {
+  cuda::Entry entry;
+  cuda::Call call;
+  void* args;
+  uint32_t blocks = 1;  // as many as the work is worth
+  size_t scratch_bytes = 0;
+  size_t shared_bytes = 0;
+};
+
+// Waits for the GPU's mark. A failure breaks the communicator.
+void await_mark(Communicator& comm);
+
 class Collective {
  public:
-  // Fails, on this rank alone, if the communicator is broken or in another thread's call.
+  // Fails, on this rank alone, if the communicator is broken or in another thread's call. Raises
+  // what a GPU has found wrong with earlier calls.
   explicit Collective(Communicator& comm);
   Collective(const Collective&) = delete;
   Collective& operator=(const Collective&) = delete;
@@ -69,7 +84,20 @@ class Collective {
     run<Kernel>(args, layout, batch);
   }
 
-  // The same for a kernel that may make no exchange, in which a rank could have refused.
+  // The same on a GPU. Unless the call is awaited, `args.report` stays as it is. If the ranks
+  // disagree, the Explainer of the call's label fails this call or a later one.
+  template <class Kernel>
+  void launch(cuda::Entry entry, const cuda::Call& call, typename Kernel::Args args,
+              uint32_t blocks) {
+    const typename Kernel::Layout layout(args, comm_.link().size());
+    launch_on_gpu({entry, call, &args, blocks, layout.scratch_bytes, layout.shared_bytes},
+                  args.report, sizeof(*args.report));
+  }
+
+  // Waits for the GPU's stream, and raises what its kernels found.
+  void synchronize();
+
+  // As launch, for a kernel that may make no exchange, in which a rank could have refused.
   template <class Kernel>
   void launch_agreed(const Signature& signature, const typename Kernel::Args& args,
                      cpu::Batch batch) {
@@ -100,6 +128,9 @@ class Collective {
   void wait_elsewhere(const std::function<void(const Patience&)>& work);
 
  private:
+  struct Entering {};
+  Collective(Communicator& comm, Entering /*tag*/);
+
   // A barrier that fails unless all ranks give this signature.
   void agree(const Signature& signature);
   // On sim, a rank leaves an exchange alone; this makes all go on together. False if it cannot.
@@ -141,8 +172,18 @@ class Collective {
   // The peers that left before they had finished this call.
   [[nodiscard]] Health::Matters unfinished() const;
   Failure give_up(Wait& wait, kernels::Ending ending);
+  Failure time_out(const std::vector<int>& absent, std::string_view diagnosis);
+
+  // In collective_gpu.cpp:
+  void launch_on_gpu(const GpuLaunch& launch, void* report, size_t report_bytes);
+  bool exchange_on_gpu(const kernels::Notice& notice, void* bodies);
+  void enqueue(const GpuLaunch& launch);
+  void meet_siblings();
+  // `awaited`: the latest launch may be an exchange whose caller explains its disagreement.
+  void raise_halt(bool awaited = false);
 
   Communicator& comm_;
+  bool explaining_ = false;
 };
 
 }  // namespace tilewire

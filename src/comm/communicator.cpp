@@ -13,7 +13,9 @@ Communicator::Communicator(Parts parts)
       link_(parts.link),
       peer_mappings_(std::move(parts.peer_mappings)),
       arena_(std::move(parts.arena)),
-      health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings),
+      gpu_(std::move(parts.gpu)),
+      health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings,
+              gpu_ ? gpu_->record().departed : nullptr),
       device_(heritage_.budget, link_.bell(link_.rank())),
       sim_(heritage_.world ? simulate(parts.identity) : nullptr),
       copies_(*this, [this]() -> std::unique_ptr<CopyEngine> {
@@ -57,9 +59,13 @@ void Communicator::check() {
 
 void Communicator::abort() { health_.fail({TW_ABORTED, fmt::format("rank {} aborted", rank())}); }
 
+void Communicator::require_host(const char* what) const {
+  if (gpu_) fail(TW_UNSUPPORTED, "a CUDA communicator has no {}", what);
+}
+
 shm::Block Communicator::allocate(size_t bytes) {
   sweep();
-  shm::Block block = arena_->allocate(bytes);
+  shm::Block block = take(bytes);
   // Checked afterwards: a call that fails breaks the communicator before it frees its blocks.
   if (health_.broken()) check();
   return block;
@@ -67,6 +73,7 @@ shm::Block Communicator::allocate(size_t bytes) {
 
 void Communicator::trim() {
   copies_.sweep();
+  if (gpu_ && !gpu_->capturing()) Captures::sweep();
   sweep();
   arena_->trim();
 }

@@ -11,6 +11,7 @@
 #include "base/patience.hpp"
 #include "base/settings.hpp"
 #include "comm/copies.hpp"
+#include "comm/gpu.hpp"
 #include "comm/health.hpp"
 #include "devices/cpu/device.hpp"
 #include "devices/sim/device.hpp"
@@ -38,6 +39,7 @@ class Communicator {
     Fd own_lifeline;
     std::vector<Fd> lifelines;
     uint64_t identity;  // equal on all ranks
+    std::unique_ptr<Gpu> gpu;
   };
 
   explicit Communicator(Parts parts);
@@ -49,12 +51,14 @@ class Communicator {
   [[nodiscard]] int size() const { return static_cast<int>(link_.size()); }
   [[nodiscard]] const Heritage& heritage() const { return heritage_; }
   [[nodiscard]] const shm::Link& link() const { return link_; }
-  [[nodiscard]] shm::Arena& arena() const { return *arena_; }
+  // In the memory of the device.
+  [[nodiscard]] shm::Arena& arena() const { return gpu_ ? *gpu_->arena() : *arena_; }
   [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] cpu::Device& device() { return device_; }
   [[nodiscard]] Copies& copies() { return copies_; }
-  // Null unless the kernels run on it instead.
+  // Each is null unless the kernels run on it instead.
   [[nodiscard]] sim::Device* sim() { return sim_.get(); }
+  [[nodiscard]] Gpu* gpu() const { return gpu_.get(); }
   // For collective calls only.
   [[nodiscard]] shm::Distance& distance() { return distance_; }
 
@@ -62,9 +66,16 @@ class Communicator {
   void check();
   void abort();
 
+  // Fails on a GPU, where `what` is missing.
+  void require_host(const char* what) const;
+
+  // For a collective call.
+  shm::Block take(size_t bytes) { return gpu_ ? gpu_->allocate(bytes) : arena_->allocate(bytes); }
   // For the caller. A broken communicator gives out nothing: peers may still write what it freed.
   shm::Block allocate(size_t bytes);
   void trim();
+  // Whether some thread is in a collective call. Relaxed: only a hint.
+  [[nodiscard]] bool busy() const { return in_collective_.load(std::memory_order_relaxed); }
 
   // Keeps a block that peers may still use until `done_with(peer)` holds for each, or it has
   // closed.
@@ -86,6 +97,7 @@ class Communicator {
   shm::Link link_;
   std::vector<shm::Mapping> peer_mappings_;
   std::shared_ptr<shm::Arena> arena_;
+  std::unique_ptr<Gpu> gpu_;
   Health health_;
   cpu::Device device_;
   std::unique_ptr<sim::Device> sim_;

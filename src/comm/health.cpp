@@ -32,12 +32,14 @@ Failure lost(int rank, const char* how) {
 
 }  // namespace
 
-Health::Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings)
+Health::Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings,
+               uint8_t* flags)
     : link_(link),
       own_lifeline_(std::move(own_lifeline)),
       lifelines_(std::move(lifelines)),
       settings_(std::move(settings)),
-      log_(settings_.log, static_cast<int>(link.rank())) {
+      log_(settings_.log, static_cast<int>(link.rank())),
+      flags_(flags) {
   if (link.size() == 1) return;
   departed_.reserve(link.size());
   events_ = Fd::open("watch the peers", [] { return epoll_create1(EPOLL_CLOEXEC); });
@@ -74,9 +76,15 @@ void Health::note_departure(int peer) {
   const std::scoped_lock lock(mutex_);
   if (std::ranges::find(departed_, peer) != departed_.end()) return;
   departed_.push_back(peer);
+  flag(peer);
   peers_left_.store(true, std::memory_order_relaxed);  // The fence below orders it.
   Bell::fence();
   link_.bell(link_.rank()).ring();
+}
+
+void Health::flag(uint32_t rank) const {
+  // Release: pairs with the acquire in cuda::Watch::look.
+  if (flags_ != nullptr) __atomic_store_n(&flags_[rank], 1, __ATOMIC_RELEASE);
 }
 
 uint64_t Health::state_of(int rank) const {
@@ -124,6 +132,12 @@ std::optional<Failure> Health::blame(const Matters& matters) const {
   return closed;
 }
 
+Failure Health::blame_departed(int peer) {
+  note_departure(peer);
+  return blame([peer](int other, Exit exit) { return other == peer || exit != Exit::kClosed; })
+      .value_or(lost(peer, "it has left"));
+}
+
 Failure Health::fail(const Failure& cause) {
   const int origin = cause.origin() >= 0 ? cause.origin() : static_cast<int>(link_.rank());
   if (!broken()) log_(LogLevel::kInfo, "the communicator is broken: {}", cause.what());
@@ -146,6 +160,7 @@ void Health::announce(const Failure& cause, uint64_t state) {
   __atomic_store_n(link_.direct<uint64_t>(link_.rank(), kernels::control::kState), state,
                    __ATOMIC_RELEASE);
   broken_.store(true, std::memory_order_relaxed);
+  flag(link_.rank());
   // Also keeps the state ahead of whatever the caller writes next. Pairs with finish_loads in
   // Combine::owners_held_still.
   Bell::fence();

@@ -25,8 +25,10 @@ class Health {
   enum class Exit : uint8_t { kDied, kClosed, kGaveUp };
   using Matters = std::function<bool(int peer, Exit exit)>;
 
-  // `lifelines` are the read ends, by rank.
-  Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings);
+  // `lifelines` are the read ends, by rank. `flags`, unless null, has a byte for each rank that is
+  // set when it departs, for a device to read.
+  Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings,
+         uint8_t* flags);
   Health(const Health&) = delete;
   Health& operator=(const Health&) = delete;
   ~Health();
@@ -40,6 +42,9 @@ class Health {
 
   // The failure that the first departure which `matters` amounts to.
   [[nodiscard]] std::optional<Failure> blame(const Matters& matters) const;
+
+  // The same for a departure that a device has seen, perhaps before the watcher.
+  [[nodiscard]] Failure blame_departed(int peer);
 
   // Breaks the communicator, here and on every peer. Returns cause().
   Failure fail(const Failure& cause);
@@ -62,6 +67,7 @@ class Health {
   void announce(const Failure& cause, uint64_t state);
   [[nodiscard]] uint64_t state_of(int rank) const;
   void watch();
+  void flag(uint32_t rank) const;
   void note_departure(int peer);
 
   shm::Link link_;
@@ -70,6 +76,7 @@ class Health {
   Fd events_;
   Settings settings_;
   Log log_;
+  uint8_t* flags_;
 
   mutable std::mutex mutex_;
   std::optional<Failure> failure_;

@@ -10,6 +10,7 @@
 #include "base/machine.hpp"
 #include "bootstrap/meeting.hpp"
 #include "comm/collective.hpp"
+#include "comm/gpu_joiner.hpp"
 #include "tilewire/kernels/control.hpp"
 #include "transports/shm/segment.hpp"
 
@@ -23,9 +24,10 @@ constexpr int64_t kDefaultTimeoutMs = 60'000;
 struct Profile {
   uint64_t arena_bytes = 0;
   uint64_t counter_start = 0;
-  bool simulated = false;
+  DeviceKind device = DeviceKind::kCpu;
   uint64_t sim_seed = 0;
   cpu::Allowance allowance;
+  GpuJoiner::Profile gpu;
 };
 static_assert(sizeof(Profile) <= sizeof(Letter::body));
 
@@ -54,10 +56,19 @@ class Joiner {
     Letter own;
     attempt(failure, [&] { own = introduce(); });
     std::vector<Letter> letters = meeting.all_gather(std::move(own), failure);
+    attempt(failure, [&] { read_profiles(letters); });
+    // Only a rank that has failed can be in another round than its peers, which then ends it.
+    if (gpu_joiner_) join_gpus(meeting, failure);
     std::shared_ptr<Communicator> comm;
     attempt(failure, [&] { comm = assemble(letters); });
     letters.clear();
     meeting.all_gather({}, failure);
+    if (Gpu* gpu = comm->gpu()) {
+      test_gpu(*comm);
+      gpu->use_default_stream();
+      log()(LogLevel::kInfo, "joined {} ranks; {} SMs of GPU {}", size_, gpu->sms(), gpu->index());
+      return comm;
+    }
     const cpu::Budget& budget = heritage_.budget;
     log()(LogLevel::kInfo, "joined {} ranks over shared memory; {} thread(s) on {:.2g} core(s), {}",
           size_, budget.threads, budget.cores, cpu::instruction_set());
@@ -70,20 +81,25 @@ class Joiner {
   Letter introduce() {
     const Settings& settings = heritage_.settings;
     memory_bytes_ = machine::memory_bytes();
-    const Profile profile{
-        shm::affordable_bytes(settings.memory_limit.value_or(memory_bytes_), size_),
-        settings.counter_start,
-        settings.simulated,
-        settings.sim_seed,
-        {machine::cores(), machine::core_quota(),
-         static_cast<uint32_t>(settings.threads.value_or(0))}};
+    size_t wanted = settings.memory_limit.value_or(memory_bytes_);
+    if (settings.device == DeviceKind::kCuda) {
+      gpu_joiner_.emplace(heritage_.settings, rank_, size_);
+      wanted = kernels::round_up(kernels::control::bytes(size_), shm::kChunkBytes);
+    }
+    const Profile profile{shm::affordable_bytes(wanted, size_),
+                          settings.counter_start,
+                          settings.device,
+                          settings.sim_seed,
+                          {machine::cores(), machine::core_quota(),
+                           static_cast<uint32_t>(settings.threads.value_or(0))},
+                          gpu_joiner_ ? gpu_joiner_->profile() : GpuJoiner::Profile{}};
     Letter letter;
     std::memcpy(letter.body.data(), &profile, sizeof(profile));
     letter.descriptors.push_back(shm::create_segment(profile.arena_bytes));
     auto [read_end, write_end] = Fd::pipe();
     letter.descriptors.push_back(std::move(read_end));
     own_lifeline_ = std::move(write_end);
-    if (settings.simulated && !inherited_ && rank_ == 0) {
+    if (settings.device == DeviceKind::kSim && !inherited_ && rank_ == 0) {
       letter.descriptors.push_back(shm::create_segment(stage_bytes()));
     }
     return letter;
@@ -93,16 +109,49 @@ class Joiner {
     return kernels::round_up(sim::Stage::bytes(size_), shm::kChunkBytes);
   }
 
-  void choose_device(const std::vector<Profile>& profiles, const Letter& first) {
-    std::vector<int> simulated;
+  void read_profiles(const std::vector<Letter>& letters) {
+    profiles_.resize(size_);
     for (int rank = 0; rank < size_; ++rank) {
-      if (profiles[rank].simulated) simulated.push_back(rank);
+      std::memcpy(static_cast<void*>(&profiles_[rank]), letters[rank].body.data(), sizeof(Profile));
     }
-    if (simulated.empty()) return;
-    if (std::cmp_not_equal(simulated.size(), size_)) {
-      fail(TW_MISMATCH, "the ranks disagree: TILEWIRE_DEVICE is sim only on {}",
-           name_ranks(simulated));
+    heritage_.settings.counter_start = profiles_[0].counter_start;
+    const DeviceKind kind = std::ranges::max(profiles_, {}, &Profile::device).device;
+    std::vector<int> users;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (profiles_[rank].device == kind) users.push_back(rank);
     }
+    if (std::cmp_not_equal(users.size(), size_)) {
+      fail(TW_MISMATCH, "the ranks disagree: the device (TILEWIRE_DEVICE) is {} only on {}",
+           device_name(kind), name_ranks(users));
+    }
+  }
+
+  void join_gpus(Meeting& meeting, std::optional<Failure>& failure) {
+    Letter own;
+    attempt(failure, [&] {
+      std::vector<GpuJoiner::Profile> gpus(size_);
+      std::ranges::transform(profiles_, gpus.begin(), &Profile::gpu);
+      own = gpu_joiner_->share(std::move(gpus));
+    });
+    const std::vector<Letter> letters = meeting.all_gather(std::move(own), failure);
+    attempt(failure, [&] { gpu_ = gpu_joiner_->assemble(heritage_.settings, letters); });
+  }
+
+  // The self-test: every rank's kernel runs beside the others', writes to each, and reads it back.
+  void test_gpu(Communicator& comm) const {
+    static const Signature kSignature("self-test");
+    const auto pattern = [this](int rank) { return digest(fmt::format("{} {}", identity_, rank)); };
+    const std::vector<Digest> seen = Collective(comm).all_gather(kSignature, pattern(rank_));
+    for (int rank = 0; rank < size_; ++rank) {
+      if (seen[rank] == pattern(rank)) continue;
+      throw comm.health().fail(
+          {TW_DEVICE_FAULT,
+           fmt::format("the GPU's self-test failed: rank {} got wrong data from rank {}", rank_,
+                       rank)});
+    }
+  }
+
+  void start_simulation(const Letter& first) {
     const Fd& segment = first.descriptors.at(2);
     auto mapping = std::make_shared<shm::Mapping>(
         std::move(shm::map_segments(std::array{segment.get()}, stage_bytes())[0]));
@@ -112,29 +161,26 @@ class Joiner {
     heritage_.world = std::make_shared<sim::World>(
         std::shared_ptr<sim::Stage>(mapping, reinterpret_cast<sim::Stage*>(mapping->data())),
         sim::World::Options{static_cast<uint32_t>(rank_), static_cast<uint32_t>(size_),
-                            profiles[0].sim_seed, heritage_.settings.sim_drop,
+                            profiles_[0].sim_seed, heritage_.settings.sim_drop,
                             heritage_.patience.timeout_ns, log()});
   }
 
   std::shared_ptr<Communicator> assemble(std::vector<Letter>& letters) {
-    std::vector<Profile> profiles(size_);
     std::vector<cpu::Allowance> allowances;
     std::vector<int> segments;
     std::vector<Fd> lifelines;
     for (int rank = 0; rank < size_; ++rank) {
-      std::memcpy(static_cast<void*>(&profiles[rank]), letters[rank].body.data(), sizeof(Profile));
-      allowances.push_back(profiles[rank].allowance);
+      allowances.push_back(profiles_[rank].allowance);
       segments.push_back(letters[rank].descriptors.at(0).get());
       lifelines.push_back(std::move(letters[rank].descriptors.at(1)));
     }
     if (!inherited_) {
       heritage_.budget = cpu::Budget::of(allowances, rank_);
-      choose_device(profiles, letters[0]);
+      if (heritage_.settings.device == DeviceKind::kSim) start_simulation(letters[0]);
     }
-    heritage_.settings.counter_start = profiles[0].counter_start;
 
     // Every rank maps every arena, so the poorest rank sets the size of all.
-    const size_t bytes = std::ranges::min(profiles, {}, &Profile::arena_bytes).arena_bytes;
+    const size_t bytes = std::ranges::min(profiles_, {}, &Profile::arena_bytes).arena_bytes;
     const size_t head_bytes = kernels::control::bytes(size_);
     if (bytes < head_bytes) {
       fail(TW_OUT_OF_MEMORY,
@@ -150,9 +196,9 @@ class Joiner {
     auto arena = std::make_shared<shm::Arena>(
         std::move(letters[rank_].descriptors[0]), std::move(mappings[rank_]), head_bytes,
         heritage_.settings.cache_limit.value_or(memory_bytes_ / 4 / size_), log());
-    return std::make_shared<Communicator>(
-        Communicator::Parts{heritage_, link, std::move(mappings), std::move(arena),
-                            std::move(own_lifeline_), std::move(lifelines), identity_});
+    return std::make_shared<Communicator>(Communicator::Parts{
+        heritage_, link, std::move(mappings), std::move(arena), std::move(own_lifeline_),
+        std::move(lifelines), identity_, std::move(gpu_)});
   }
 
   int rank_;
@@ -162,14 +208,15 @@ class Joiner {
   uint64_t identity_ = 0;
   size_t memory_bytes_ = 0;
   Fd own_lifeline_;
+  std::vector<Profile> profiles_;
+  std::optional<GpuJoiner> gpu_joiner_;
+  std::unique_ptr<Gpu> gpu_;
 };
 
 }  // namespace
 
 std::shared_ptr<Communicator> join(const std::function<Invitation(const Settings&)>& invite,
-                                   Patience patience) {
-  // A rank with a malformed setting still comes to the meeting, to tell the others.
-  const Settings settings = Settings::read();
+                                   const Settings& settings, Patience patience) {
   if (patience.timeout_ns == 0) {
     patience.timeout_ns = settings.timeout_ms.value_or(kDefaultTimeoutMs) * kNsPerMs;
   }

@@ -12,9 +12,10 @@
 
 namespace tilewire {
 
-// A `patience` with no timeout gets the settings'.
+// A `patience` with no timeout gets the settings'. With a fault in them, a rank still comes to the
+// meeting, to tell the others.
 std::shared_ptr<Communicator> join(const std::function<Invitation(const Settings&)>& invite,
-                                   Patience patience);
+                                   const Settings& settings, Patience patience);
 
 // Null for a negative color.
 std::shared_ptr<Communicator> split(Collective& call, int color, int key);

@@ -13,7 +13,8 @@ namespace tilewire::ep {
 // What combine needs to know of a dispatch. Its arrays are in the arena, where peers read them.
 struct Plan {
   std::shared_ptr<const Layer> layer;
-  shm::Block block;  // The counts, then these two:
+  shm::Block block;     // The counts, then these three:
+  size_t round_at = 0;  // on a GPU, in place of `round`
   size_t routes_at = 0;
   size_t weights_at = 0;
   bool has_weights = false;
@@ -22,6 +23,10 @@ struct Plan {
   uint64_t round = 0;  // the same on every rank
 
   [[nodiscard]] int64_t* counts() const { return kernels::at<int64_t>(block.data(), 0); }
+  // How a kernel on a GPU is called for `signature`.
+  [[nodiscard]] cuda::Call gpu_call(const Signature& signature) const {
+    return {signature.hash(), kernels::at<uint64_t>(block.data(), round_at), !layer->enqueues()};
+  }
 };
 
 struct Dispatched {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ep/calls.hpp"
+#include "ep/disagreement.hpp"
 #include "ep/matrix.hpp"
 
 namespace tilewire::ep {
@@ -23,7 +24,7 @@ struct Operands {
   shm::Block new_weights;
 };
 
-Operands check_arguments(shm::Arena& arena, const Layer& layer, const Plan& plan,
+Operands check_arguments(Communicator& comm, const Layer& layer, const Plan& plan,
                          const tw_matrix* y, const tw_matrix* weights, const tw_matrix* out,
                          kernels::CombineArgs& args) {
   if (plan.layer.get() != &layer) reject("the dispatch (plan) was made by another layer (ep)");
@@ -32,14 +33,36 @@ Operands check_arguments(shm::Arena& arena, const Layer& layer, const Plan& plan
   check_writable(check_rows("out", out, tokens, layer.shape()), *y);
   args.new_weights = check_weights(weights, tokens, layer.shape());
 
-  Operands operands{{*y, arena}, {*out, arena}, {}};
+  check_memory(comm, "y", *y);
+  check_memory(comm, "out", *out);
+  check_memory(comm, "weights", args.new_weights);
+  if (Gpu* gpu = comm.gpu()) gpu->use(plan.block);
+
+  Operands operands{{*y, comm}, {*out, comm}, {}};
   operands.y.copy_in();
   args.own.weights = plan.has_weights ? plan.block.offset() + plan.weights_at : kernels::kNotShared;
   if (args.new_weights.rows != 0) {
-    operands.new_weights = arena.allocate(sizeof(float) * plan.tokens * layer.shape().top_k);
+    operands.new_weights = comm.take(sizeof(float) * plan.tokens * layer.shape().top_k);
     args.own.weights = operands.new_weights.offset();
   }
   return operands;
+}
+
+void launch(Collective& call, const Layer& layer, const Plan& plan, kernels::CombineArgs& args) {
+  using Kernel = kernels::Combine<shm::Link>;
+  if (call.comm().gpu() != nullptr) {
+    args.signature = layer.combine_signature().hash();
+    // A rank whose output is private works for its peers' tokens too.
+    call.launch<Kernel>(cuda::Entry::kCombine, plan.gpu_call(layer.combine_signature()), args,
+                        args.own.y == kernels::kNotShared ? UINT32_MAX : plan.tokens);
+    return;
+  }
+  args.signature = layer.combine_signature().hash(plan.round);
+  // The stores of a sum would first fetch each line from the peer's cache, and every put waits for
+  // its last line.
+  args.run_bytes = size_t{64} << 10;
+  const size_t rows = std::max<size_t>(plan.rows, size_t{plan.tokens} * args.layer.top_k);
+  call.launch<Kernel>(args, {(rows + plan.tokens) * args.layer.row_bytes()});
 }
 
 }  // namespace
@@ -47,40 +70,37 @@ Operands check_arguments(shm::Arena& arena, const Layer& layer, const Plan& plan
 void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* y,
              const tw_matrix* weights, const tw_matrix* out) {
   Communicator& comm = call.comm();
-  shm::Arena& arena = comm.arena();
   kernels::CombineReport report{};
   kernels::CombineArgs args{};
   const Operands operands =
-      call.prepare([&] { return check_arguments(arena, layer, plan, y, weights, out, args); });
+      call.prepare([&] { return check_arguments(comm, layer, plan, y, weights, out, args); });
 
   args.layer = layer.shape();
-  args.signature = layer.combine_signature().hash(plan.round);
   args.whole_rows = layer.invariant();
   args.chunk_bytes = layer.chunk_bytes();
   args.y = operands.y.rows();
   args.y_rows = plan.rows;
   args.out = operands.out.rows();
   args.report = &report;
-  args.own.y = shared_offset(arena, operands.y.matrix());
+  args.own.y = shared_offset(comm.arena(), operands.y.matrix());
   args.own.y_stride = args.y.stride;
   args.own.routes = plan.block.offset() + plan.routes_at;
   args.own.tokens = plan.tokens;
 
-  const size_t rows = std::max<size_t>(plan.rows, size_t{plan.tokens} * args.layer.top_k);
   shm::Block inbox;
-  bool offer_inbox = layer.expects_staging || args.own.y == kernels::kNotShared;
+  // A call that is only enqueued gets no second try.
+  bool offer_inbox = layer.enqueues() || layer.expects_staging || args.own.y == kernels::kNotShared;
   do {
     if (offer_inbox && !inbox) {
-      inbox = call.prepare([&] { return arena.allocate(layer.inbox_bytes(plan.tokens)); });
+      inbox = call.prepare([&] { return comm.take(layer.inbox_bytes(plan.tokens)); });
       args.own.inbox = {inbox.offset(), inbox.bytes()};
     }
-    call.launch<kernels::Combine<shm::Link>>(args, {(rows + plan.tokens) * args.layer.row_bytes()});
+    launch(call, layer, plan, args);
     offer_inbox = true;
   } while (report.outcome == kernels::Outcome::kNeedsRoom);
 
   if (report.outcome != kernels::Outcome::kDone) {
-    call.explain(fmt::format("{} on the dispatch of step {}", layer.combine_signature().text(),
-                             plan.round - comm.heritage().settings.counter_start));
+    fail_combine(call, layer.combine_signature(), plan.round);
   }
   layer.expects_staging = report.staged;
   operands.out.copy_out();

@@ -4,13 +4,15 @@
 
 #include "base/dtype.hpp"
 #include "ep/calls.hpp"
+#include "ep/disagreement.hpp"
 #include "ep/matrix.hpp"
 
 namespace tilewire::ep {
 namespace {
 
-void check_arguments(const Layer& layer, const tw_matrix* x, const tw_matrix* expert_ids,
-                     const tw_matrix* weights, kernels::DispatchArgs& args) {
+void check_arguments(const Communicator& comm, const Layer& layer, const tw_matrix* x,
+                     const tw_matrix* expert_ids, const tw_matrix* weights,
+                     kernels::DispatchArgs& args) {
   const kernels::Layer& shape = layer.shape();
   const Extent tokens{check_rows("x", x, kAnyRows, shape).rows, "one for each row of x"};
   layer.check_tokens("the number of tokens", tokens.count);
@@ -19,20 +21,24 @@ void check_arguments(const Layer& layer, const tw_matrix* x, const tw_matrix* ex
     reject("expert_ids is {}, but must be int32 or int64", dtype_name(args.ids.dtype));
   }
   args.weights = check_weights(weights, tokens, shape);
+  check_memory(comm, "x", *x);
+  check_memory(comm, "expert_ids", args.ids);
+  check_memory(comm, "weights", args.weights);
   args.layer = shape;
   args.signature = layer.dispatch_signature().hash();
   args.tokens = static_cast<uint32_t>(tokens.count);
 }
 
-void allocate_plan(shm::Arena& arena, kernels::DispatchArgs& args, Plan& plan) {
+void allocate_plan(Communicator& comm, kernels::DispatchArgs& args, Plan& plan) {
   plan.tokens = args.tokens;
   plan.has_weights = args.weights.rows != 0;
   const size_t routes = size_t{args.tokens} * args.layer.top_k;
   kernels::Packer packer;
   packer.place<int64_t>(plan.layer->local_experts().size());
+  plan.round_at = packer.place<uint64_t>(comm.gpu() != nullptr ? 1 : 0);
   plan.routes_at = packer.place<kernels::Route>(routes);
   plan.weights_at = packer.place<float>(plan.has_weights ? routes : 0);
-  plan.block = arena.allocate(packer.bytes());
+  plan.block = comm.take(packer.bytes());
   args.counts = plan.counts();
   args.routes = kernels::at<kernels::Route>(plan.block.data(), plan.routes_at);
   args.kept_weights = kernels::at<float>(plan.block.data(), plan.weights_at);
@@ -49,15 +55,14 @@ cpu::Batch choose_path(Communicator& comm, const Layer& layer, kernels::Dispatch
   return batch;
 }
 
-[[noreturn]] void confess_bad_id(Collective& call, const kernels::DispatchArgs& args,
-                                 uint32_t route) {
-  const uint32_t token = route / args.layer.top_k;
-  const uint32_t slot = route % args.layer.top_k;
-  call.confess(TW_INVALID_ARGUMENT,
-               fmt::format("rank {}, token {}, slot {} names expert {}, but num_experts is {} (ids "
-                           "run from 0 to {}; -1 is an unused slot)",
-                           call.comm().rank(), token, slot, kernels::read_id(args.ids, token, slot),
-                           args.layer.experts, args.layer.experts - 1));
+void launch(Collective& call, const Plan& plan, kernels::DispatchArgs& args) {
+  using Kernel = kernels::Dispatch<shm::Link>;
+  if (call.comm().gpu() != nullptr) {
+    call.launch<Kernel>(cuda::Entry::kDispatch, plan.gpu_call(plan.layer->dispatch_signature()),
+                        args, args.tokens);
+  } else {
+    call.launch<Kernel>(args, choose_path(call.comm(), *plan.layer, args));
+  }
 }
 
 }  // namespace
@@ -65,7 +70,6 @@ cpu::Batch choose_path(Communicator& comm, const Layer& layer, kernels::Dispatch
 Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const tw_matrix* x,
                     const tw_matrix* expert_ids, const tw_matrix* weights) {
   Communicator& comm = call.comm();
-  shm::Arena& arena = comm.arena();
   Dispatched result;
   Plan& plan = result.plan;
   plan.layer = std::move(layer);
@@ -74,33 +78,39 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   args.report = &report;
 
   const DenseRows dense_x = call.prepare([&] {
-    check_arguments(*plan.layer, x, expert_ids, weights, args);
-    allocate_plan(arena, args, plan);
-    DenseRows dense(*x, arena);
+    check_arguments(comm, *plan.layer, x, expert_ids, weights, args);
+    allocate_plan(comm, args, plan);
+    DenseRows dense(*x, comm);
     dense.copy_in();
+    if (Gpu* gpu = comm.gpu()) gpu->use(plan.layer->tables());
     // Offered along with the counts, which saves a hand-shake whenever it is large enough.
-    result.rows = arena.allocate_largest();
+    result.rows = plan.layer->enqueues()
+                      ? comm.take(plan.layer->capacity() * args.layer.row_bytes())
+                      : comm.arena().allocate_largest();
     return dense;
   });
   args.x = dense_x.rows();
 
-  const size_t row_bytes = args.layer.row_bytes();
-  const cpu::Batch batch = choose_path(comm, *plan.layer, args);
-
   do {
     if (report.needed_bytes > result.rows.bytes()) {
       result.rows = {};
-      result.rows = call.prepare([&] { return arena.allocate(report.needed_bytes); });
+      result.rows = call.prepare([&] { return comm.take(report.needed_bytes); });
     }
     args.offer = {result.rows.offset(), result.rows.bytes()};
-    call.launch<kernels::Dispatch<shm::Link>>(args, batch);
+    launch(call, plan, args);
   } while (report.outcome == kernels::Outcome::kNeedsRoom);
 
-  if (report.bad_route != kernels::kNoBadRoute) confess_bad_id(call, args, report.bad_route);
-  if (report.outcome != kernels::Outcome::kDone)
-    call.explain(plan.layer->dispatch_signature().text());
-  if (comm.sim() == nullptr) comm.distance().count_call(comm.link(), [&] { call.barrier(); });
-  result.rows.shrink(report.rows * row_bytes);
+  if (plan.layer->enqueues()) {
+    plan.rows = plan.layer->capacity();
+    return result;
+  }
+  if (report.outcome != kernels::Outcome::kDone) {
+    fail_dispatch(call, plan.layer->dispatch_signature(), args.layer, report);
+  }
+  if (comm.heritage().settings.device == DeviceKind::kCpu) {
+    comm.distance().count_call(comm.link(), [&] { call.barrier(); });
+  }
+  result.rows.shrink(report.rows * args.layer.row_bytes());
   plan.rows = report.rows;
   plan.round = call.sequence();
   return result;

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <numeric>
 #include <string>
 
 #include "base/dtype.hpp"
 #include "base/hash.hpp"
+#include "ep/disagreement.hpp"
 
 namespace tilewire::ep {
 namespace {
@@ -44,8 +46,10 @@ void check_options(const Options& options) {
 size_t choose_chunk_bytes(const Communicator& comm) {
   constexpr size_t kForAllPeers = size_t{256} << 10;
   constexpr size_t kLeast = size_t{64} << 10;
-  return std::max(kLeast, kForAllPeers / std::max(1, comm.size() - 1)) *
-         comm.heritage().budget.most_threads;
+  constexpr size_t kForAllPeersOfGpu = size_t{32} << 20;
+  const size_t peers = std::max(1, comm.size() - 1);
+  if (comm.gpu() != nullptr) return kForAllPeersOfGpu / peers;
+  return std::max(kLeast, kForAllPeers / peers) * comm.heritage().budget.most_threads;
 }
 
 std::vector<int32_t> contiguous_placement(int64_t experts, int size) {
@@ -66,6 +70,7 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
   check_options(options);
   most_tokens_ = (UINT32_MAX - 1) / (options.top_k * comm->size());
   check_tokens("max_tokens", options.max_tokens);
+  if (comm->gpu() != nullptr) capacity_ = ranks_ * options.max_tokens * options.top_k;
 
   const std::vector<int32_t> contiguous = contiguous_placement(options.num_experts, comm->size());
   const std::vector<int32_t> placement =
@@ -82,16 +87,41 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
 
   const Digest fingerprint = digest(std::as_bytes(std::span(placement)));
   const std::string parameters = fmt::format(
-      "(num_experts={}, hidden={}, top_k={}, dtype={}, wire={}, invariant={}, placement={})",
+      "(num_experts={}, hidden={}, top_k={}, dtype={}, wire={}, invariant={}, placement={}{})",
       options.num_experts, options.hidden, options.top_k, dtype_name(options.dtype),
       kWireNames[options.wire], options.invariant,
       placement == contiguous
           ? "contiguous"
-          : fmt::format("#{:02x}", fmt::join(fingerprint.begin(), fingerprint.begin() + 8, "")));
+          : fmt::format("#{:02x}", fmt::join(fingerprint.begin(), fingerprint.begin() + 8, "")),
+      enqueues() ? fmt::format(", max_tokens={}", options.max_tokens) : "");
   dispatch_signature_ = Signature("dispatch" + parameters);
   combine_signature_ = Signature("combine" + parameters);
 
-  if (options.max_tokens != 0) comm->arena().reserve(round_bytes(options.max_tokens));
+  if (Gpu* gpu = comm->gpu()) {
+    move_to(*gpu);
+  } else if (options.max_tokens != 0) {
+    comm->arena().reserve(round_bytes(options.max_tokens));
+  }
+}
+
+void Layer::move_to(Gpu& gpu) {
+  const auto seats = std::as_bytes(std::span(seats_));
+  std::vector tables(seats.begin(), seats.end());
+  std::ranges::copy(std::as_bytes(std::span(first_position_)), std::back_inserter(tables));
+  tables_ = gpu.upload(tables);
+  shape_.seats = kernels::at<kernels::Seat>(tables_.data(), 0);
+  shape_.first_position = kernels::at<uint32_t>(tables_.data(), seats.size());
+
+  // These outlive the layer, as the calls that it has enqueued may.
+  gpu.remember(dispatch_signature_.hash(), [signature = dispatch_signature_, shape = shape_](
+                                               Collective& call, const cuda::Record& record) {
+    fail_dispatch(call, signature, shape,
+                  kernels::read_unaligned<kernels::DispatchReport>(record.report));
+  });
+  gpu.remember(combine_signature_.hash(),
+               [signature = combine_signature_](Collective& call, const cuda::Record& record) {
+                 fail_combine(call, signature, record.round);
+               });
 }
 
 // An evenly routed round: rows, output and plan, and the larger of relay lanes and inbox.
@@ -126,6 +156,10 @@ void Layer::check_owner(const std::shared_ptr<Communicator>& comm) const {
 }
 
 void Layer::check_tokens(const char* name, int64_t tokens) const {
+  if (const int64_t cap = capacity_ / ranks_ / std::max(shape_.top_k, 1U);
+      enqueues() && tokens > cap) {
+    reject("{} is {}, but the layer's max_tokens is {}", name, tokens, cap);
+  }
   if (tokens > most_tokens_) {
     reject("{} is {}, but the limit is {}: tokens * top_k * ranks must be below 2^32", name, tokens,
            most_tokens_);

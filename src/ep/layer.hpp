@@ -32,6 +32,11 @@ class Layer {
   ~Layer() = default;
 
   [[nodiscard]] const kernels::Layer& shape() const { return shape_; }
+  // On a GPU, what holds the tables of shape().
+  [[nodiscard]] const shm::Block& tables() const { return tables_; }
+  // Whether its calls leave the GPU's stream running. Every dispatch then has room for capacity().
+  [[nodiscard]] bool enqueues() const { return capacity_ != 0; }
+  [[nodiscard]] uint32_t capacity() const { return capacity_; }
   [[nodiscard]] bool invariant() const { return invariant_; }
   [[nodiscard]] std::span<const int32_t> local_experts() const { return local_experts_; }
   [[nodiscard]] const Signature& dispatch_signature() const { return dispatch_signature_; }
@@ -47,7 +52,7 @@ class Layer {
 
   // Fails unless this layer was made for `comm`.
   void check_owner(const std::shared_ptr<Communicator>& comm) const;
-  // Fails if that many tokens a rank could overflow the 32-bit row numbers.
+  // Fails if that many tokens a rank could overflow the 32-bit row numbers, or the capacity.
   void check_tokens(const char* name, int64_t tokens) const;
 
   // Whether the last combine needed the inboxes, and so the next one probably will. Only a
@@ -56,6 +61,7 @@ class Layer {
 
  private:
   void seat(const std::vector<int32_t>& placement, int rank, int size);
+  void move_to(Gpu& gpu);
   [[nodiscard]] size_t round_bytes(uint32_t tokens) const;
 
   std::weak_ptr<Communicator> comm_;
@@ -63,7 +69,9 @@ class Layer {
   bool invariant_;
   size_t chunk_bytes_;
   int64_t most_tokens_ = 0;
+  uint32_t capacity_ = 0;
   kernels::Layer shape_{};
+  shm::Block tables_;
   std::vector<kernels::Seat> seats_;
   std::vector<uint32_t> first_position_;
   std::vector<int32_t> local_experts_;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "comm/communicator.hpp"
 #include "tilewire/kernels/routes.hpp"
 #include "tilewire/types.h"
 #include "transports/shm/arena.hpp"
@@ -35,13 +36,17 @@ struct Span {
 // The addresses that a matrix with rows reaches.
 Span span_of(const tw_matrix& matrix);
 
+// On a GPU, fails unless its kernels can use the matrix.
+void check_memory(const Communicator& comm, const char* name, const tw_matrix& matrix);
+
 // A matrix as Rows: in place if its elements are adjacent, or else through a block of the arena.
 class DenseRows {
  public:
-  DenseRows(const tw_matrix& matrix, shm::Arena& arena) : caller_(matrix), dense_(matrix) {
+  DenseRows(const tw_matrix& matrix, Communicator& comm)
+      : gpu_(comm.gpu()), caller_(matrix), dense_(matrix) {
     const auto element = static_cast<int64_t>(tw_dtype_size(matrix.dtype));
     if (matrix.col_stride == element || matrix.cols == 1 || matrix.rows == 0) return;
-    block_ = arena.allocate(matrix.rows * matrix.cols * element);
+    block_ = comm.take(matrix.rows * matrix.cols * element);
     dense_ = {block_.data(), matrix.dtype,          matrix.rows,
               matrix.cols,   matrix.cols * element, element};
   }
@@ -59,8 +64,9 @@ class DenseRows {
   }
 
  private:
-  static void copy(const tw_matrix& target, const tw_matrix& source);
+  void copy(const tw_matrix& target, const tw_matrix& source) const;
 
+  Gpu* gpu_;
   tw_matrix caller_;
   tw_matrix dense_;
   shm::Block block_;

@@ -161,6 +161,7 @@ class Round {
             .signature = 3,
             .whole_rows = whole_rows,
             .chunk_bytes = chunk_bytes,
+            .run_bytes = below(2) * chunk_bytes / 2,
             .own = {y_offset,
                     rows_of(rank.y).stride,
                     rank.routes,

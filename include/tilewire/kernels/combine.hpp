@@ -13,6 +13,7 @@
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/exchange.hpp"
 #include "tilewire/kernels/inbox.hpp"
+#include "tilewire/kernels/lanes.hpp"
 #include "tilewire/kernels/routes.hpp"
 
 namespace tilewire::kernels {
@@ -40,6 +41,8 @@ struct CombineArgs {
   uint64_t signature;
   bool whole_rows;     // equal on all ranks
   size_t chunk_bytes;  // equal on all ranks; see InboxShape
+  // Partial sums are made in scratch and put in runs of about this much, or with 0 in place.
+  size_t run_bytes;
   CombineNotice own;
   Rows y;
   uint32_t y_rows;
@@ -54,17 +57,13 @@ struct CombineLayout {
     notices = scratch.place<CombineNotice>(ranks);
     staged = scratch.place<uint32_t>(ranks);
     terms = scratch.place<tw_term>(size_t{2} * args.layer.top_k);  // of two tokens
-    if (args.own.y == kNotShared && !args.whole_rows && ranks > 1) {
+    if (args.own.y == kNotShared && !args.whole_rows && ranks > 1 && args.run_bytes != 0) {
       const size_t slot = InboxShape(args.layer, false, args.chunk_bytes, ranks).slot_bytes();
-      run_slots = static_cast<uint32_t>((kRunBytes + slot - 1) / slot);
+      run_slots = static_cast<uint32_t>((args.run_bytes + slot - 1) / slot);
       run = scratch.place<char>(run_slots * slot);
     }
     scratch_bytes = scratch.bytes();
   }
-
-  // Partial sums are made in scratch and put in runs of about this much. The stores of a sum would
-  // first fetch each line from the peer's cache, and every put waits for its last line.
-  static constexpr size_t kRunBytes = size_t{64} << 10;
 
   size_t notices, staged, terms;
   size_t run = 0;
@@ -81,10 +80,7 @@ class Combine {
 
   template <class Core>
   TW_FN Combine(Core& core, const Link& link, const Args& args, TW_GLOBAL void* /*shared*/)
-      : args_(args),
-        layout_(args, link.size()),
-        inbox_(args.layer, args.whole_rows, args.chunk_bytes, link.size()),
-        exchange_(core, link) {}
+      : args_(args), layout_(args, link.size()), exchange_(core, link) {}
 
   template <class Core>
   TW_FN Step step(Core& core) {
@@ -185,24 +181,33 @@ class Combine {
   // Keeps the notices and chooses the path. False if any inbox is too small.
   template <class Core>
   TW_FN bool survey(Core& core) {
-    bool any_private = false;
+    TW_GLOBAL CombineNotice* kept = notices(core);
+    each(core, link().size(), [&](auto& lane, uint32_t rank) {
+      lane.store(kept + rank, lane.load(exchange_.template body<CombineNotice>(lane, rank)));
+    });
+    const auto any_output = [&](bool shared) {
+      return any(core, link().size(), [&](auto& lane, uint32_t rank) {
+        return (lane.load(&kept[rank].y) != kNotShared) == shared;
+      });
+    };
+    any_in_place_ = any_output(true);
+    if (link().size() == 1 || !any_output(false)) return true;
+
+    inbox_ = InboxShape(args_.layer, args_.whole_rows, args_.chunk_bytes, link().size());
     bool fits = true;
     uint32_t most_tokens = 0;
     for (uint32_t rank = 0; rank < link().size(); ++rank) {
-      const CombineNotice notice = core.load(exchange_.template body<CombineNotice>(core, rank));
-      core.store(notices(core) + rank, notice);
-      (notice.y == kNotShared ? any_private : any_in_place_) = true;
+      const CombineNotice notice = core.load(kept + rank);
       fits = fits && inbox_.bytes(notice.tokens) <= notice.inbox.bytes;
       most_tokens = larger(most_tokens, notice.tokens);
     }
-    if (!any_private || link().size() == 1) return true;
     chunks_ = inbox_.chunks(most_tokens);
     core.zero(at<uint32_t>(core.scratch(), layout_.staged), link().size());
     return fits;
   }
 
-  [[nodiscard]] TW_FN InboxShape::Lane lane(uint32_t owner, const CombineNotice& notice,
-                                            uint32_t source) const {
+  [[nodiscard]] TW_FN InboxShape::Lane inbox_lane(uint32_t owner, const CombineNotice& notice,
+                                                  uint32_t source) const {
     return inbox_.lane(owner, notice.tokens, notice.inbox.offset, source, chunk_);
   }
 
@@ -226,20 +231,20 @@ class Combine {
   TW_FN size_t collect_answers(Core& core, uint32_t peer, const CombineNotice& notice,
                                uint32_t token) {
     const Choices chosen = choices(core, peer, notice, token);
-    size_t count = 0;
-    for (size_t slot = 0; slot < args_.layer.top_k; ++slot) {
-      const Route route = core.load(chosen.routes + slot);
+    const auto answer = [&](auto& lane, uint32_t slot, tw_term& term) {
+      const Route route = lane.load(chosen.routes + slot);
+      const float weight = chosen.weight(lane, slot);
       // The row is checked because a peer that has given up no longer keeps its routes.
-      if (route.rank != link().rank() || route.row >= args_.y_rows) continue;
-      core.store(terms(core, token) + count++,
-                 tw_term{args_.y.row(route.row), chosen.weight(core, slot), args_.layer.dtype});
-    }
-    return count;
+      if (route.rank != link().rank() || route.row >= args_.y_rows) return false;
+      term = {args_.y.row(route.row), weight, args_.layer.dtype};
+      return true;
+    };
+    return collect(core, args_.layer.top_k, terms(core, token), answer);
   }
 
   template <class Core>
   TW_FN void stage_rows(Core& core, uint32_t peer, const CombineNotice& notice, Range tokens) {
-    const InboxShape::Lane target = lane(peer, notice, link().rank());
+    const InboxShape::Lane target = inbox_lane(peer, notice, link().rank());
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
       const size_t count = collect_answers(core, peer, notice, token);
       for (size_t i = 0; i < count; ++i) {
@@ -251,12 +256,13 @@ class Combine {
 
   template <class Core>
   TW_FN void stage_sums(Core& core, uint32_t peer, const CombineNotice& notice, Range tokens) {
-    const InboxShape::Lane target = lane(peer, notice, link().rank());
+    const InboxShape::Lane target = inbox_lane(peer, notice, link().rank());
     const Layer& layer = args_.layer;
     auto* run = at<char>(core.scratch(), layout_.run);
+    const bool in_place = args_.run_bytes == 0;
     uint32_t first = tokens.begin;  // The run holds the tokens from this one on.
     const auto put_run = [&](uint32_t end) {
-      if (first == end) return;
+      if (first == end || in_place) return;
       core.drain();
       link().put(core, peer, target.slot(first), run, (end - first) * target.slot_bytes);
       core.drain();
@@ -269,15 +275,12 @@ class Combine {
         ++first;
         continue;
       }
-      TW_GLOBAL char* slot = run + ((token - first) * target.slot_bytes);
-      // The token's total may be finite although this part of it is not.
-      const bool wide = core.sum(slot + InboxShape::kHeaderBytes, layer.dtype, terms(core, token),
-                                 count, layer.hidden, Use::kSoon);
-      if (wide) {
-        core.sum(link().direct(peer, target.wide_slot(token)), TW_FLOAT32, terms(core, token),
-                 count, layer.hidden, Use::kSoon);
-      }
-      core.store(at<tw_dtype>(slot, 0), wide ? TW_FLOAT32 : layer.dtype);
+      TW_GLOBAL char* slot = in_place ? link().direct(peer, target.slot(token))
+                                      : run + ((token - first) * target.slot_bytes);
+      const PartialSum part{at<tw_dtype>(slot, 0), slot + InboxShape::kHeaderBytes,
+                            link().direct(peer, target.wide_slot(token))};
+      sum_part(core, part, layer.dtype, terms(core, token), count, layer.hidden);
+      if (in_place) core.write_back(slot, sizeof(tw_dtype));
     }
     put_run(tokens.end);
   }
@@ -287,9 +290,9 @@ class Combine {
   template <class Core>
   TW_FN void sum_in_place(Core& core) {
     const Range tokens = share(core, {0, args_.own.tokens});
-    size_t count = tokens.begin < tokens.end ? collect_rows(core, tokens.begin) : 0;
+    size_t count = tokens.begin < tokens.end ? collect_rows<false>(core, tokens.begin) : 0;
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-      const size_t next_count = token + 1 < tokens.end ? collect_rows(core, token + 1) : 0;
+      const size_t next_count = token + 1 < tokens.end ? collect_rows<false>(core, token + 1) : 0;
       core.foresee(terms(core, token + 1), next_count);
       sum_token(core, token, count);
       count = next_count;
@@ -301,7 +304,7 @@ class Combine {
   TW_FN void sum_chunk(Core& core) {
     const Range tokens = share(core, inbox_.tokens_in(chunk_, args_.own.tokens));
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-      sum_token(core, token, collect_partial_sums(core, token, collect_rows(core, token)));
+      sum_token(core, token, collect_partial_sums(core, token, collect_rows<true>(core, token)));
     }
   }
 
@@ -311,52 +314,57 @@ class Combine {
              Use::kLater);
   }
 
-  // Lists a token's whole rows as terms, and counts its routes to each peer that stages.
-  template <class Core>
+  // Lists a token's whole rows as terms, and notes its routes to each peer that stages.
+  template <bool Staged, class Core>
   TW_FN size_t collect_rows(Core& core, uint32_t token) {
     auto* staged = at<uint32_t>(core.scratch(), layout_.staged);
+    const TW_GLOBAL CombineNotice* known = notices(core);
     const uint32_t self = link().rank();
     const Choices chosen = choices(core, self, args_.own, token);
-    size_t count = 0;
-    for (size_t slot = 0; slot < args_.layer.top_k; ++slot) {
-      const Route route = core.load(chosen.routes + slot);
-      if (route.rank == kNoRank) continue;
-      const CombineNotice notice = core.load(notices(core) + route.rank);
-      const TW_GLOBAL char* row = nullptr;
+    const auto whole_row = [&](auto& lane, uint32_t slot, tw_term& term) {
+      const Route route = lane.load(chosen.routes + slot);
+      term = {nullptr, chosen.weight(lane, slot), args_.layer.dtype};
+      if (route.rank == kNoRank) return false;
+      const CombineNotice notice = lane.load(known + route.rank);
       if (route.rank == self) {
-        row = args_.y.row(route.row);
-      } else if (notice.y != kNotShared) {
-        row = Rows{link().direct(route.rank, notice.y), notice.y_stride}.row(route.row);
+        term.row = args_.y.row(route.row);
+      } else if (!Staged || notice.y != kNotShared) {
+        term.row = Rows{link().direct(route.rank, notice.y), notice.y_stride}.row(route.row);
+      } else if (args_.whole_rows) {
+        const uint32_t earlier = lane.load(staged + route.rank);
+        lane.store(staged + route.rank, earlier + 1);
+        term.row =
+            link().direct(self, inbox_lane(self, args_.own, route.rank).slot(token, earlier));
       } else {
-        const uint32_t earlier = core.load(staged + route.rank);
-        core.store(staged + route.rank, earlier + 1);
-        if (!args_.whole_rows) continue;
-        row = link().direct(self, lane(self, args_.own, route.rank).slot(token, earlier));
+        lane.store(staged + route.rank, uint32_t{1});
+        return false;
       }
-      core.store(terms(core, token) + count++,
-                 tw_term{row, chosen.weight(core, slot), args_.layer.dtype});
-    }
-    return count;
+      return true;
+    };
+    return Staged && args_.whole_rows
+               ? collect_in_turn(core, args_.layer.top_k, terms(core, token), whole_row)
+               : collect(core, args_.layer.top_k, terms(core, token), whole_row);
   }
 
-  // Appends a token's partial sums to its `count` terms, and clears what collect_rows counted.
+  // Appends a token's partial sums to its `count` terms, and clears what collect_rows noted.
   template <class Core>
   TW_FN size_t collect_partial_sums(Core& core, uint32_t token, size_t count) {
     auto* staged = at<uint32_t>(core.scratch(), layout_.staged);
-    for (uint32_t source = 0; source < link().size(); ++source) {
-      if (core.load(staged + source) == 0) continue;
-      core.store(staged + source, uint32_t{0});
-      if (args_.whole_rows) continue;
-      const InboxShape::Lane from = lane(link().rank(), args_.own, source);
-      TW_GLOBAL char* slot = link().direct(link().rank(), from.slot(token));
-      core.invalidate(slot, sizeof(tw_dtype));
-      const tw_dtype dtype = core.load(at<tw_dtype>(slot, 0));
-      const TW_GLOBAL char* row = dtype == args_.layer.dtype
-                                      ? slot + InboxShape::kHeaderBytes
-                                      : link().direct(link().rank(), from.wide_slot(token));
-      core.store(terms(core, token) + count++, tw_term{row, 1.0F, dtype});
-    }
-    return count;
+    const uint32_t self = link().rank();
+    const auto partial_sum = [&](auto& lane, uint32_t source, tw_term& term) {
+      if (lane.load(staged + source) == 0) return false;
+      lane.store(staged + source, uint32_t{0});
+      if (args_.whole_rows) return false;
+      const InboxShape::Lane from = inbox_lane(self, args_.own, source);
+      TW_GLOBAL char* slot = link().direct(self, from.slot(token));
+      lane.invalidate(slot, sizeof(tw_dtype));
+      const tw_dtype dtype = lane.load(at<tw_dtype>(slot, 0));
+      term = {dtype == args_.layer.dtype ? slot + InboxShape::kHeaderBytes
+                                         : link().direct(self, from.wide_slot(token)),
+              1.0F, dtype};
+      return true;
+    };
+    return count + collect(core, link().size(), terms(core, token) + count, partial_sum);
   }
 
   // A rank that gives up returns to its caller, who may change the rows that this core was reading.
@@ -365,10 +373,9 @@ class Combine {
     // Keeps the loads of rows ahead of the loads below. Pairs with the fence that follows the store
     // to an owner's state: if a row had changed, so had the state.
     core.finish_loads();
-    for (uint32_t rank = 0; rank < link().size(); ++rank) {
-      if (core.acquire(link().template direct<uint64_t>(rank, control::kState)) != 0) return false;
-    }
-    return true;
+    return !any(core, link().size(), [&](auto& lane, uint32_t rank) {
+      return lane.acquire(link().template direct<uint64_t>(rank, control::kState)) != 0;
+    });
   }
 
   template <class Core>
@@ -380,9 +387,9 @@ class Combine {
     return Step::kDone;
   }
 
-  Args args_;
+  const Args& args_;
   Layout layout_;
-  InboxShape inbox_;
+  InboxShape inbox_;  // only if some rank stages
   Exchange<Link> exchange_;
   Phase phase_ = Phase::kPrepare;
   bool any_in_place_ = false;

@@ -1,7 +1,7 @@
 // What every kernel is written over. Kernel headers are C++17 without allocation, exceptions or
 // virtual calls, so that device compilers accept them.
 //
-// A *Core* is one executor of a rank: a CPU thread, a warp, a vector core. All cores of a rank run
+// A *Core* is one executor of a rank: a CPU thread, a block, a vector core. All cores of a rank run
 // the same kernel, each with its own copy of the kernel object. A Core provides:
 //
 //   index(), count()              this core among its rank's; core 0 leads
@@ -23,9 +23,9 @@
 //
 // Bulk operations go past the cache too, and write exactly their bytes: write_back comes before one
 // reads plain stores, and invalidate before plain loads of what one wrote. Scratch needs neither.
-// Those that write rows (copy, fan_out, sum) may run on, in any order, until drain(). They have
-// read their lists of targets and terms when they return. A launch starts with clean caches, and a
-// kernel is done only when it has written back and drained all that it wrote.
+// Those that write rows (copy, fan_out, sum, widen) may run on, in any order, until drain(). They
+// have read their lists of targets and terms when they return. A launch starts with clean caches,
+// and a kernel is done only when it has written back and drained all that it wrote.
 //
 // Accesses, doorbell() and copy() take a Place as an optional last argument.
 #pragma once

@@ -14,6 +14,7 @@
 #include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/exchange.hpp"
+#include "tilewire/kernels/lanes.hpp"
 #include "tilewire/kernels/routes.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
 
@@ -24,6 +25,7 @@ struct DispatchReport {
   uint32_t rows;          // that this rank received
   uint32_t bad_route;     // if this rank refused: the first whose id is out of range
   uint64_t needed_bytes;  // for this rank's offer
+  int64_t bad_id;
 };
 
 struct DispatchArgs {
@@ -52,7 +54,10 @@ struct DispatchNotice {
 struct DispatchPeer {
   TW_GLOBAL char* rows;
   uint64_t lane;  // where, in that rank's arena, this rank relays to it
+  uint64_t needed_bytes;
+  uint32_t row_count;
   uint32_t relayed_tokens;
+  bool fits;
 };
 
 // Where dispatch keeps things in each core's scratch, and in a workspace that the cores share.
@@ -103,6 +108,7 @@ class Dispatch {
       case Phase::kSend:
         if (!place(core)) return finish(core, Outcome::kNeedsRoom);
         send(core);
+        if (core.index() == 0) publish_counts(core);
         phase_ = exchange_.barrier(core, args_.signature) ? Phase::kReceive : Phase::kLand;
         // A relay's own rows concern no peer, so they are copied while the notices travel.
         if (args_.relay) {
@@ -114,10 +120,13 @@ class Dispatch {
         phase_ = Phase::kReceive;
         return Step::kAdvanced;
       case Phase::kReceive:
-        fan_out_lanes(core);
+        if (any_relay_) fan_out_lanes(core);
+        core.drain();
     }
     return finish(core, Outcome::kDone);
   }
+
+  [[nodiscard]] TW_FN uint64_t sequence() const { return exchange_.sequence(); }
 
  private:
   enum class Phase : uint8_t { kCount, kAnnounce, kSend, kLand, kReceive };
@@ -134,6 +143,11 @@ class Dispatch {
 
   [[nodiscard]] TW_FN TW_GLOBAL uint32_t* counts_of(uint32_t core_index) const {
     return at<uint32_t>(shared_, core_index * layout_.shared_bytes);
+  }
+
+  // The counts that the cores before `core_index` have for the current notice.
+  [[nodiscard]] TW_FN CountRows counts_below(uint32_t core_index) const {
+    return {counts_of(0) + announced_, layout_.shared_bytes, core_index};
   }
 
   [[nodiscard]] TW_FN TW_GLOBAL uint32_t* bad_route_of(uint32_t core_index) const {
@@ -157,12 +171,14 @@ class Dispatch {
     auto* counts = at<uint32_t>(notice, sizeof(DispatchNotice));
     core.store(notice, DispatchNotice{args_.offer, args_.relay ? args_.tokens : 0});
     core.zero(counts, length);
-    for (uint32_t other = 0; other < core.count(); ++other) {
-      core.add(counts, counts_of(other) + announced_, length);
-      core.invalidate(bad_route_of(other), sizeof(uint32_t));
-      report_.bad_route = smaller(report_.bad_route, core.load(bad_route_of(other)));
-    }
-    return {report_.bad_route == kNoBadRoute ? args_.signature : kRefusal, notice,
+    add_rows(core, counts, counts_below(core.count()), length);
+    const uint32_t refuser = first_that(core, {0, core.count()}, [&](auto& lane, uint32_t other) {
+      lane.invalidate(bad_route_of(other), sizeof(uint32_t));
+      return lane.load(bad_route_of(other)) != kNoBadRoute;
+    });
+    finish_adding(core);
+    if (refuser != core.count()) bad_route_ = core.load(bad_route_of(refuser));
+    return {bad_route_ == kNoBadRoute ? args_.signature : kRefusal, notice,
             sizeof(DispatchNotice) + (length * sizeof(uint32_t))};
   }
 
@@ -175,15 +191,10 @@ class Dispatch {
     auto* cursors = at<uint32_t>(core.scratch(), layout_.cursors) + announced_;
     core.zero(totals, length);
     core.zero(cursors, length);
-    for (uint32_t source = 0; source < link().size(); ++source) {
-      const auto* notice = exchange_.template body<DispatchNotice>(
-          core, source, sizeof(DispatchNotice) + (length * sizeof(uint32_t)));
-      if (source == link().rank() && source != 0) core.add(cursors, totals, length);
-      core.add(totals, reinterpret_cast<const TW_GLOBAL uint32_t*>(notice + 1), length);
-    }
-    for (uint32_t other = 0; other < core.index(); ++other) {
-      core.add(cursors, counts_of(other) + announced_, length);
-    }
+    add_rows(core, totals, exchange_.counts({0, link().size()}, sizeof(DispatchNotice)), length);
+    add_rows(core, cursors, exchange_.counts({0, link().rank()}, sizeof(DispatchNotice)), length);
+    add_rows(core, cursors, counts_below(core.index()), length);
+    finish_adding(core);
     announced_ += length;
   }
 
@@ -201,43 +212,60 @@ class Dispatch {
     return at<DispatchPeer>(core.scratch(), layout_.peers);
   }
 
+  template <class Core>
+  [[nodiscard]] TW_FN DispatchNotice notice_of(Core& core, uint32_t rank) const {
+    return core.load(exchange_.template body<DispatchNotice>(core, rank));
+  }
+
   // Points each cursor at this core's first row for that expert. False if any offer is too small.
   template <class Core>
   TW_FN bool place(Core& core) {
     const uint32_t self = link().rank();
+    any_relay_ = any(core, link().size(), [&](auto& lane, uint32_t rank) {
+      return notice_of(lane, rank).relayed_tokens != 0;
+    });
     size_t all_lanes = 0;
     size_t earlier_lanes = 0;
-    for (uint32_t rank = 0; rank < link().size(); ++rank) {
+    for (uint32_t rank = 0; any_relay_ && rank < link().size(); ++rank) {
       if (rank == self) earlier_lanes = all_lanes;
-      all_lanes +=
-          lane_bytes(core.load(exchange_.template body<DispatchNotice>(core, rank)).relayed_tokens);
+      all_lanes += lane_bytes(notice_of(core, rank).relayed_tokens);
     }
     const auto* totals = at<uint32_t>(core.scratch(), layout_.totals);
     auto* cursors = at<uint32_t>(core.scratch(), layout_.cursors);
-    bool fits = true;
-    for (uint32_t rank = 0; rank < link().size(); ++rank) {
-      const uint32_t first = core.load(args_.layer.first_position + rank);
-      const uint32_t length = core.load(args_.layer.first_position + rank + 1) - first;
-      const uint32_t rows = core.scan(cursors + first, totals + first, length);
-      const DispatchNotice notice = core.load(exchange_.template body<DispatchNotice>(core, rank));
+    TW_GLOBAL DispatchPeer* known = peers(core);
+    each(core, link().size(), [&](auto& lane, uint32_t rank) {
+      const DispatchNotice notice = notice_of(lane, rank);
+      const Range experts = positions_on(lane, rank);
+      const uint32_t rows =
+          lane.scan(cursors + experts.begin, totals + experts.begin, experts.end - experts.begin);
       const size_t rows_bytes = round_up(rows * args_.layer.row_bytes(), kLineBytes);
       const size_t own_lane = lane_bytes(notice.relayed_tokens);  // which it does not have
       const size_t needed = rows_bytes + all_lanes - own_lane;
-      fits = fits && needed <= notice.offer.bytes;
       const size_t lanes = notice.offer.offset + rows_bytes;
       const size_t before_mine = rank < self ? earlier_lanes - own_lane : earlier_lanes;
-      core.store(peers(core) + rank, DispatchPeer{link().direct(rank, notice.offer.offset),
-                                                  rank == self ? lanes : lanes + before_mine,
-                                                  static_cast<uint32_t>(notice.relayed_tokens)});
-      if (rank != self || core.index() != 0) continue;
-      report_.rows = rows;
-      report_.needed_bytes = needed;
-      for (uint32_t i = 0; i < length; ++i) {
-        core.store(args_.counts + i, int64_t{core.load(totals + first + i)});
-      }
-      core.write_back(args_.counts, length * sizeof(int64_t));
-    }
-    return fits;
+      lane.store(known + rank, DispatchPeer{link().direct(rank, notice.offer.offset),
+                                            rank == self ? lanes : lanes + before_mine, needed,
+                                            rows, static_cast<uint32_t>(notice.relayed_tokens),
+                                            needed <= notice.offer.bytes});
+    });
+    return !any(core, link().size(),
+                [&](auto& lane, uint32_t rank) { return !lane.load(known + rank).fits; });
+  }
+
+  template <class Core>
+  [[nodiscard]] TW_FN Range positions_on(Core& core, uint32_t rank) const {
+    return {core.load(args_.layer.first_position + rank),
+            core.load(args_.layer.first_position + rank + 1)};
+  }
+
+  template <class Core>
+  TW_FN void publish_counts(Core& core) {
+    const Range experts = positions_on(core, link().rank());
+    const auto* totals = at<uint32_t>(core.scratch(), layout_.totals) + experts.begin;
+    each(core, experts.end - experts.begin, [&](auto& lane, uint32_t i) {
+      lane.store(args_.counts + i, int64_t{lane.load(totals + i)});
+    });
+    core.write_back(args_.counts, (experts.end - experts.begin) * sizeof(int64_t));
   }
 
   // Copies the rows `tokens` of a batch to their places on `rank` (kNoRank: on every rank).
@@ -246,15 +274,16 @@ class Dispatch {
                      uint32_t rank) {
     auto* targets = at<TW_GLOBAL void*>(core.scratch(), layout_.targets);
     const size_t row_bytes = args_.layer.row_bytes();
-    const size_t top_k = args_.layer.top_k;
+    const uint32_t top_k = args_.layer.top_k;
+    const TW_GLOBAL DispatchPeer* known = peers(core);
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
-      size_t count = 0;
-      for (size_t slot = 0; slot < top_k; ++slot) {
-        const Route route = core.load(routes + (token * top_k) + slot);
-        if (route.rank == kNoRank || (rank != kNoRank && route.rank != rank)) continue;
-        TW_GLOBAL void* target = core.load(peers(core) + route.rank).rows + (route.row * row_bytes);
-        core.store(targets + count++, target);
-      }
+      const uint32_t count =
+          collect(core, top_k, targets, [&](auto& lane, uint32_t slot, auto& to) {
+            const Route route = lane.load(routes + (size_t{token} * top_k) + slot);
+            if (route.rank == kNoRank || (rank != kNoRank && route.rank != rank)) return false;
+            to = lane.load(&known[route.rank].rows) + (route.row * row_bytes);
+            return true;
+          });
       core.fan_out(targets, count, x.row(token), row_bytes);
     }
   }
@@ -301,26 +330,33 @@ class Dispatch {
       fan_out(core, x, at<Route>(lane, 0), share(core, {0, all}), self);
       lane += lane_bytes(all);
     }
-    core.drain();
   }
 
   template <class Core>
   TW_FN Step finish(Core& core, Outcome outcome) {
-    if (core.index() == 0) {
-      report_.outcome = outcome;
-      core.store(args_.report, report_);
-      core.write_back(args_.report, sizeof(DispatchReport));
+    if (core.index() != 0) return Step::kDone;
+    DispatchReport report{outcome, 0, bad_route_, 0, 0};
+    if (outcome != Outcome::kDisagreed) {
+      const DispatchPeer self = core.load(peers(core) + link().rank());
+      report.rows = self.row_count;
+      report.needed_bytes = self.needed_bytes;
+    } else if (bad_route_ != kNoBadRoute) {
+      report.bad_id =
+          read_id(args_.ids, bad_route_ / args_.layer.top_k, bad_route_ % args_.layer.top_k);
     }
+    core.store(args_.report, report);
+    core.write_back(args_.report, sizeof(DispatchReport));
     return Step::kDone;
   }
 
-  Args args_;
+  const Args& args_;
   Layout layout_;
   TW_GLOBAL void* shared_;
   Exchange<Link> exchange_;
   Phase phase_ = Phase::kCount;
   uint32_t announced_ = 0;  // experts whose counts have been exchanged
-  DispatchReport report_{Outcome::kDone, 0, kNoBadRoute, 0};
+  uint32_t bad_route_ = kNoBadRoute;
+  bool any_relay_ = false;
 };
 
 }  // namespace tilewire::kernels

@@ -7,11 +7,17 @@
 
 #include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/core.hpp"
+#include "tilewire/kernels/lanes.hpp"
 
 namespace tilewire::kernels {
 
 // The signature of a rank that refuses its own arguments. All other signatures are odd.
 inline constexpr uint64_t kRefusal = 0;
+
+// The signature of another call with the same text.
+TW_FN constexpr uint64_t vary(uint64_t signature, uint64_t variant) {
+  return signature + (variant << 1);
+}
 
 // How a collective kernel ended. Every rank finds the same.
 enum class Outcome : uint8_t {
@@ -42,6 +48,8 @@ class Exchange {
   }
 
   [[nodiscard]] TW_FN const Link& link() const { return link_; }
+  // The number of the latest exchange: equal on all ranks, and never repeated.
+  [[nodiscard]] TW_FN uint64_t sequence() const { return sequence_; }
 
   // Begins or continues an exchange; true once it is complete. The leader calls `compose` for the
   // Notice, once all of this rank's cores have arrived.
@@ -59,10 +67,11 @@ class Exchange {
       post(core, compose());
       phase_ = Phase::kReceiving;
     }
-    for (; received_ < link_.size(); ++received_) {
+    received_ = first_that(core, Range{received_, link_.size()}, [&](auto& lane, uint32_t source) {
       // Pairs with the signal in post: the notice, and all that the source's cores wrote before.
-      if (!core.reached(slot<uint64_t>(received_, 0), sequence_, place)) return false;
-    }
+      return !lane.reached(slot<uint64_t>(source, 0), sequence_, place);
+    });
+    if (received_ != link_.size()) return false;
     phase_ = Phase::kIdle;
     return true;
   }
@@ -76,12 +85,11 @@ class Exchange {
   // Whether every notice of the completed exchange carries `signature`.
   template <class Core>
   [[nodiscard]] TW_FN bool agreed(Core& core, uint64_t signature) const {
-    for (uint32_t source = 0; source < link_.size(); ++source) {
-      const auto* theirs = slot<uint64_t>(source, control::kNoticeSignature);
-      core.invalidate(theirs, sizeof(uint64_t));
-      if (core.load(theirs) != signature) return false;
-    }
-    return signature != kRefusal;
+    return signature != kRefusal && !any(core, link_.size(), [&](auto& lane, uint32_t source) {
+             const auto* theirs = slot<uint64_t>(source, control::kNoticeSignature);
+             lane.invalidate(theirs, sizeof(uint64_t));
+             return lane.load(theirs) != signature;
+           });
   }
 
   // The body that `source` sent. It lasts until this core begins the next exchange.
@@ -91,6 +99,12 @@ class Exchange {
     const TW_GLOBAL T* data = slot<T>(source, control::kNoticeBody);
     core.invalidate(data, bytes);
     return data;
+  }
+
+  // For bulk operations: the counts at `offset` in the bodies that `sources` sent.
+  [[nodiscard]] TW_FN CountRows counts(Range sources, size_t offset) const {
+    return {slot<uint32_t>(sources.begin, control::kNoticeBody + offset),
+            control::notice(1, 0) - control::notice(0, 0), sources.end - sources.begin};
   }
 
  private:
@@ -105,16 +119,16 @@ class Exchange {
   TW_FN void post(Core& core, const Notice& notice) {
     const size_t offset = control::notice(link_.rank(), sequence_);
     // Pairs with the acquire in the next kernel's constructor.
-    core.release(link_.template direct<uint64_t>(link_.rank(), control::kSequence), sequence_);
-    uint32_t peer = link_.rank();
-    do {  // This rank comes last: its own notice has the shortest way.
-      peer = peer + 1 == link_.size() ? 0 : peer + 1;
+    link_.mark(core, link_.rank(), control::kSequence, sequence_);
+    each(core, link_.size(), [&](auto& lane, uint32_t turn) {
+      uint32_t peer = link_.rank() + 1 + turn;  // This rank is last: its notice has the least way.
+      if (peer >= link_.size()) peer -= link_.size();
       if (notice.bytes != 0) {
-        link_.put(core, peer, offset + control::kNoticeBody, notice.body, notice.bytes);
+        link_.put(lane, peer, offset + control::kNoticeBody, notice.body, notice.bytes);
       }
-      link_.signal(core, peer, offset + control::kNoticeSignature, notice.signature);
-      link_.signal(core, peer, offset, sequence_);
-    } while (peer != link_.rank());
+      link_.mark(lane, peer, offset + control::kNoticeSignature, notice.signature);
+      link_.signal(lane, peer, offset, sequence_);
+    });
     link_.wake(core, Range{0, link_.size()});
   }
 

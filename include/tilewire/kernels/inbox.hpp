@@ -17,6 +17,7 @@ class InboxShape {
  public:
   static constexpr size_t kHeaderBytes = kLineBytes;
 
+  InboxShape() = default;
   // `chunk_bytes` is about how much one rank sends to one peer in a chunk.
   TW_FN InboxShape(const Layer& layer, bool whole_rows, size_t chunk_bytes, uint32_t ranks)
       : planes_(layer.dtype == TW_FLOAT32 ? 1 : 3),
@@ -73,9 +74,9 @@ class InboxShape {
     return smaller(tokens, chunk_tokens_) * slot_bytes_;
   }
 
-  uint32_t planes_;
-  uint32_t lanes_;
-  size_t slot_bytes_;
+  uint32_t planes_ = 0;
+  uint32_t lanes_ = 0;
+  size_t slot_bytes_ = 0;
   uint32_t chunk_tokens_ = 0;
 };
 

@@ -4,10 +4,12 @@
 //   direct(peer, offset)                 a pointer that the rank's cores can use
 //   put(core, peer, offset, source, n)   copies bytes; `source` is free again after core.drain()
 //   signal(core, peer, offset, value)    sets a control word, after this core's earlier puts
+//   mark(core, peer, offset, value)      sets a word that the next signal to `peer` publishes
 //   wake(core, peers)                    follows signals, for peers that may be asleep
 #pragma once
 
 #include "tilewire/kernels/core.hpp"
+#include "tilewire/kernels/lanes.hpp"
 
 namespace tilewire::kernels {
 
@@ -36,6 +38,11 @@ class DirectLink {
     core.drain();
     // Pairs with the acquire of whoever waits on this word: Exchange::advance, Window::arrived.
     core.release(direct<uint64_t>(peer, offset), value);
+  }
+
+  template <class Core>
+  TW_FN void mark(Core& core, uint32_t peer, size_t offset, uint64_t value) const {
+    set_word(core, direct<uint64_t>(peer, offset), value);
   }
 
   template <class Core>

@@ -29,6 +29,15 @@ struct Layer {
   const TW_GLOBAL uint32_t* first_position;  // [ranks + 1]
 
   [[nodiscard]] TW_FN size_t row_bytes() const { return hidden * tw_dtype_size(dtype); }
+
+  // Gives `route` the rank of expert `id`, with its position in place of the row. False if `id` is
+  // neither an expert nor -1.
+  TW_FN bool seat(int64_t id, Route& route) const {
+    route = {kNoRank, 0};
+    if (static_cast<uint64_t>(id) >= experts) return id == -1;
+    route = {seats[id].rank, seats[id].position};
+    return true;
+  }
 };
 
 // Rows whose elements are adjacent.

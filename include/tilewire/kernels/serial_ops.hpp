@@ -29,18 +29,22 @@ struct SerialOps {
   // got an element that is not finite.
   TW_FN static bool sum(TW_GLOBAL void* target, tw_dtype dtype, const tw_term* terms, size_t count,
                         size_t elements, Use /*use*/) {
-    uint32_t peak = 0;
-    for (size_t i = 0; i < elements; ++i) {
-      float total = count == 0 ? 0.0F : -0.0F;  // Only -0 leaves the sign of a zero addend alone.
-      for (size_t j = 0; j < count; ++j) {
-        const auto* row = static_cast<const TW_GLOBAL char*>(terms[j].row);
-        const float value = read_float(row + (i * tw_dtype_size(terms[j].dtype)), terms[j].dtype);
-        total = fmaf(terms[j].weight, value, total);
-      }
-      peak = larger(peak, same_bits<uint32_t>(total) & kMagnitudeMask);
-      write_float(at<char>(target, i * tw_dtype_size(dtype)), dtype, total);
+    bool overflow = false;
+    for (size_t i = 0; i < elements; ++i) overflow |= sum_element(target, dtype, terms, count, i);
+    return overflow;
+  }
+
+  TW_FN static bool sum_element(TW_GLOBAL void* target, tw_dtype dtype, const tw_term* terms,
+                                size_t count, size_t index) {
+    float total = count == 0 ? 0.0F : -0.0F;  // Only -0 leaves the sign of a zero addend alone.
+    for (size_t j = 0; j < count; ++j) {
+      const auto* row = static_cast<const TW_GLOBAL char*>(terms[j].row);
+      const float value = read_float(row + (index * tw_dtype_size(terms[j].dtype)), terms[j].dtype);
+      total = fmaf(terms[j].weight, value, total);
     }
-    return dtype != TW_FLOAT32 && peak >= overflow_bits(dtype);
+    write_float(at<char>(target, index * tw_dtype_size(dtype)), dtype, total);
+    return dtype != TW_FLOAT32 &&
+           (same_bits<uint32_t>(total) & kMagnitudeMask) >= overflow_bits(dtype);
   }
 
   // A hint to the coming sum: the terms of the one after it, whose rows a core may start to fetch.
@@ -49,7 +53,7 @@ struct SerialOps {
 
   TW_FN static void drain() {}
 
-  // The operations below are for planning. They are complete when they return.
+  // The operations below are for planning. All but widen are complete when they return.
 
   TW_FN static void zero(TW_GLOBAL uint32_t* values, uint32_t count) {
     memset(values, 0, count * sizeof(uint32_t));
@@ -78,16 +82,10 @@ struct SerialOps {
     uint32_t index = tokens.begin * layer.top_k;
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
       for (uint32_t slot = 0; slot < layer.top_k; ++slot, ++index) {
-        const int64_t id = read_id(ids, token, slot);
-        if (static_cast<uint64_t>(id) < layer.experts) {
-          const Seat seat = layer.seats[id];
-          routes[index] = {seat.rank, seat.position};
-          ++counts[seat.position];
-        } else if (id == -1) {
-          routes[index] = {kNoRank, 0};
-        } else {
-          return index;
-        }
+        Route route{};
+        if (!layer.seat(read_id(ids, token, slot), route)) return index;
+        routes[index] = route;
+        if (route.rank != kNoRank) ++counts[route.row];
       }
     }
     return kNoBadRoute;

@@ -8,7 +8,6 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
-#include <optional>
 #include <utility>
 
 #include "base/bell.hpp"
@@ -108,15 +107,14 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
       hwy::Pause();
     } else if (waited_ns < launch_.waiting.yield_ns) {
       sched_yield();
-    } else if (!ticket_) {
+    } else if (!std::exchange(listening_, true)) {
       ticket_ = launch_.bell->listen();  // The caller polls once more before the sleep.
     } else {
-      sleep(*ticket_, launch_.timeout_ns - waited_ns);
+      sleep(ticket_, launch_.timeout_ns - waited_ns);
     }
   }
   void busy() {
-    if (ticket_) launch_.bell->stop_listening();
-    ticket_.reset();
+    if (std::exchange(listening_, false)) launch_.bell->stop_listening();
   }
 
  private:
@@ -138,7 +136,8 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
   uint32_t count_;
   void* scratch_;
   uint64_t awaited_arrivals_ = 0;
-  std::optional<uint32_t> ticket_;
+  bool listening_ = false;
+  uint32_t ticket_ = 0;
   int64_t asked_ns_ = 0;
   bool streamed_ = false;
   const tw_term* next_ = nullptr;

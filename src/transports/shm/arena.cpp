@@ -40,13 +40,20 @@ void Block::recycle() noexcept {
 Arena::Arena(Fd segment, Mapping mapping, size_t head_bytes, size_t cache_limit, Log log)
     : segment_(std::move(segment)),
       mapping_(std::move(mapping)),
+      memory_(mapping_.data(), mapping_.bytes()),
       log_(log),
       cache_limit_(cache_limit) {
   const size_t head = block_bytes(head_bytes);
   const size_t backed = round_up(head, kChunkBytes);
   reserve_pages(segment_, mapping_, 0, backed);
   cached_.add({head, backed - head});
-  vacant_.add({backed, mapping_.bytes() - backed});
+  vacant_.add({backed, memory_.size() - backed});
+}
+
+Arena::Arena(std::shared_ptr<void> owner, std::span<char> memory, size_t head_bytes, Log log)
+    : owner_(std::move(owner)), memory_(memory), log_(log), cache_limit_(memory.size()) {
+  const size_t head = block_bytes(head_bytes);
+  cached_.add({head, memory.size() - head});
 }
 
 Block Arena::allocate(size_t bytes) {
@@ -56,7 +63,9 @@ Block Arena::allocate(size_t bytes) {
 
 Block Arena::allocate_largest() {
   const std::scoped_lock lock(mutex_);
-  return take(cached_.bytes() == 0 ? find(0) : cached_.largest());
+  Extent extent = cached_.bytes() == 0 ? find(0) : cached_.largest();
+  if (owner_) extent.bytes = block_bytes(extent.bytes / 2);
+  return take(extent);
 }
 
 void Arena::reserve(size_t bytes) {
@@ -82,11 +91,11 @@ Arena::Usage Arena::usage() const {
 }
 
 Extent Arena::find(size_t bytes) {
-  if (bytes > mapping_.bytes()) {
+  if (bytes > memory_.size()) {
     fail(TW_OUT_OF_MEMORY,
          "needs {} bytes of shared memory, but the limit is {} (see "
          "TILEWIRE_MEMORY_LIMIT)",
-         bytes, mapping_.bytes());
+         bytes, memory_.size());
   }
   bytes = block_bytes(bytes);
   if (cached_.largest().bytes < bytes) grow(bytes);
@@ -114,7 +123,7 @@ void Arena::grow(size_t bytes) {
   fail(TW_OUT_OF_MEMORY,
        "needs {} more bytes of shared memory, but {} of {} are in use; drop "
        "earlier results or raise TILEWIRE_MEMORY_LIMIT",
-       bytes, used_bytes_, mapping_.bytes());
+       bytes, used_bytes_, memory_.size());
 }
 
 Block Arena::take(Extent extent) {
@@ -132,7 +141,7 @@ Block Arena::take(Extent extent) {
   Block::Record* record = spare_records_.back();
   spare_records_.pop_back();
   record->references.store(1, std::memory_order_relaxed);  // No other thread has it yet.
-  record->data = mapping_.data() + extent.offset;
+  record->data = memory_.data() + extent.offset;
   record->extent = extent;
   record->arena = this;
   return Block(record);
@@ -145,6 +154,7 @@ void Arena::give_back(Extent extent) noexcept {
 }
 
 void Arena::trim_to(size_t limit) noexcept {
+  if (owner_) return;
   // Largest first. Only whole chunks can go back.
   for (size_t index = cached_.by_size().size(); index != 0 && cached_.bytes() > limit;) {
     const Extent extent = cached_.by_size()[--index];

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -45,6 +46,11 @@ class Block {
   [[nodiscard]] size_t offset() const { return record_ == nullptr ? 0 : record_->extent.offset; }
   [[nodiscard]] size_t bytes() const { return record_ == nullptr ? 0 : record_->extent.bytes; }
 
+  // Whether this is the only reference. Acquire: pairs with the release in the destructor.
+  [[nodiscard]] bool unique() const {
+    return record_->references.load(std::memory_order_acquire) == 1;
+  }
+
   // Gives back all but the first `bytes`. For the sole holder.
   void shrink(size_t bytes);
 
@@ -78,11 +84,14 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
   // The first `head_bytes` get their pages now, and are never handed out.
   Arena(Fd segment, Mapping mapping, size_t head_bytes, size_t cache_limit, Log log);
+  // Over memory that is all there, and that the arena never touches, such as a device's.
+  Arena(std::shared_ptr<void> owner, std::span<char> memory, size_t head_bytes, Log log);
 
   // Line-aligned, never empty, and backed by pages.
   Block allocate(size_t bytes);
 
-  // For a size that is not known yet: the largest cached block, to be shrunk later.
+  // For a size that is not known yet: the largest cached block, to be shrunk later. An arena that
+  // cannot grow gives half of it.
   Block allocate_largest();
 
   // Makes the cache hold a block of `bytes`, and lets it keep that much.
@@ -96,8 +105,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
   // The offset of `[begin, end)`, if it lies in this arena.
   [[nodiscard]] std::optional<size_t> offset_of(uintptr_t begin, uintptr_t end) const {
-    const auto base = reinterpret_cast<uintptr_t>(mapping_.data());
-    if (begin < base || end > base + mapping_.bytes()) return std::nullopt;
+    const auto base = reinterpret_cast<uintptr_t>(memory_.data());
+    if (begin < base || end > base + memory_.size()) return std::nullopt;
     return begin - base;
   }
 
@@ -113,6 +122,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
   Fd segment_;
   Mapping mapping_;
+  std::shared_ptr<void> owner_;  // in place of those two
+  std::span<char> memory_;
   Log log_;
 
   mutable std::mutex mutex_;

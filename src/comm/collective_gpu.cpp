@@ -1,0 +1,200 @@
+// Collective calls on a GPU, whose kernels run, and fail, after the host has gone on.
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <thread>
+
+#include "comm/collective.hpp"
+#include "tilewire/kernels/gather.hpp"
+
+namespace tilewire {
+namespace {
+
+// With a GPU, the host's arena carries no exchanges, and its sequence word counts line-ups.
+uint64_t* line_ups_of(const shm::Link& link, uint32_t rank) {
+  return link.direct<uint64_t>(rank, kernels::control::kSequence);
+}
+
+// Siblings may have enqueued different numbers of calls behind a disagreement, so explaining one
+// moves the count on to the next multiple of this.
+constexpr uint64_t kLineUpsPerEra = uint64_t{1} << 40;
+
+struct AwaitSiblings {
+  [[nodiscard]] bool behind(int sibling) const {
+    // Pairs with the release in Collective::meet_siblings.
+    return !cpu::Core::reached(line_ups_of(link, sibling), count);
+  }
+  template <class Core>
+  kernels::Step step(Core& /*core*/) const {
+    return std::ranges::any_of(siblings, [this](int sibling) { return behind(sibling); })
+               ? kernels::Step::kBlocked
+               : kernels::Step::kDone;
+  }
+
+  const shm::Link& link;
+  std::span<const int> siblings;
+  uint64_t count;
+};
+
+}  // namespace
+
+// Much of what a thread may do, such as freeing memory, waits for every kernel of the process. So
+// no rank launches before its siblings are about to, or returns before they have.
+void Collective::meet_siblings() {
+  const shm::Link& link = comm_.link();
+  uint64_t* own = line_ups_of(link, link.rank());
+  const AwaitSiblings kernel{link, comm_.gpu()->siblings(), *own + 1};
+  if (kernel.siblings.empty()) return;
+  cpu::Core::release(own, kernel.count);  // Pairs with the wait in AwaitSiblings.
+  link.wake(link, {0, link.size()});
+  Wait wait(comm_, [&kernel](int peer, Health::Exit exit) {
+    if (std::ranges::find(kernel.siblings, peer) != kernel.siblings.end())
+      return kernel.behind(peer);
+    return exit != Health::Exit::kClosed;
+  });
+  if (wait.run(kernel, comm_.heritage().patience.timeout_ns)) return;
+  std::vector<int> absent;
+  std::ranges::copy_if(kernel.siblings, std::back_inserter(absent),
+                       [&](int sibling) { return kernel.behind(sibling); });
+  throw time_out(absent, "");
+}
+
+void Collective::enqueue(const GpuLaunch& launch) {
+  Gpu& gpu = *comm_.gpu();
+  const bool captured = gpu.capturing();
+  if (comm_.health().peers_left()) {  // None of them will make this call.
+    comm_.health().check([](int /*peer*/, Health::Exit /*exit*/) { return true; });
+  }
+  if (captured && launch.call.awaited) {
+    reject(
+        "this call waits for the GPU, so it cannot be captured in a graph; only the dispatch and "
+        "combine of a layer with max_tokens can");
+  }
+  const uint32_t blocks = std::clamp(launch.blocks, 1U, gpu.most_blocks());
+  const bool near = launch.scratch_bytes <= cuda::kMostNearScratch;
+  const size_t workspace_bytes = blocks * (launch.shared_bytes + (near ? 0 : launch.scratch_bytes));
+  shm::Block workspace;
+  cuda::Frame frame{gpu.link(), &gpu.record(), comm_.heritage().patience.timeout_ns,
+                    nullptr,    nullptr,       launch.scratch_bytes};
+  if (workspace_bytes != 0) {
+    workspace = prepare([&] { return gpu.allocate(workspace_bytes); });
+    frame.shared = workspace.data();
+    if (!near) frame.scratch = workspace.data() + (blocks * launch.shared_bytes);
+  }
+
+  cuda::Call call = launch.call;
+  std::array<void*, 3> parameters{&frame, &call, launch.args};
+  if (!captured) meet_siblings();
+  try {
+    gpu.launch(launch.entry, blocks, near ? launch.scratch_bytes : 0, parameters.data());
+    if (captured) return;
+    meet_siblings();
+    gpu.mark();
+  } catch (const Failure& failure) {
+    if (captured || comm_.health().broken()) throw;
+    throw comm_.health().fail(failure);  // Peers would wait for this rank.
+  }
+}
+
+void await_mark(Communicator& comm) {
+  constexpr int64_t kLongestNapNs = kNsPerMs;
+  constexpr int64_t kNapsPerWait = 16;  // A nap makes a wait at most this much longer: a 16th.
+  const Patience& patience = comm.heritage().patience;
+  const int64_t began = now_ns();
+  Wait wait(comm, [](int /*peer*/, Health::Exit /*exit*/) { return false; });  // The kernel knows.
+  for (int64_t asked = began;;) {
+    try {
+      if (comm.gpu()->reached_mark()) return;
+    } catch (const Failure& failure) {
+      throw comm.health().fail(failure);
+    }
+    const int64_t now = now_ns();
+    if (now - asked >= kLongestSleepNs) {
+      asked = now;
+      wait.woke();
+    }
+    if (wait.stopped(false)) throw wait.give_up();
+    // A kernel has a deadline of its own, but may never start.
+    if (now - began > (2 * patience.timeout_ns) + kLongestSleepNs) {
+      throw comm.health().fail(
+          {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for its GPU's stream",
+                                   comm.rank(), 2 * patience.seconds())});
+    }
+    if (now - began < kLongestNapNs) {
+      sched_yield();
+    } else {
+      std::this_thread::sleep_for(
+          std::chrono::nanoseconds(std::min((now - began) / kNapsPerWait, kLongestNapNs)));
+    }
+  }
+}
+
+void Collective::synchronize() {
+  Gpu* gpu = comm_.gpu();
+  if (gpu->capturing()) reject("a stream that is being captured cannot be waited for");
+  gpu->mark();
+  await_mark(comm_);
+  raise_halt();
+}
+
+void Collective::raise_halt(bool awaited) {
+  Gpu& gpu = *comm_.gpu();
+  const cuda::Halt halt = gpu.halt();
+  const auto origin = static_cast<int>(halt.rank);
+  Health& health = comm_.health();
+  switch (halt.cause) {
+    case cuda::Cause::kNone:
+      return;
+    case cuda::Cause::kDisagreed:
+      if (gpu.capturing()) reject("an earlier call has failed: synchronize before capturing");
+      if (const cuda::Record& record = gpu.record(); record.label != 0) {
+        gpu.explainer(record.label)(*this, record);
+      }
+      if (awaited) return;
+      explain("a call that it left unfinished");
+    case cuda::Cause::kTimedOut: {
+      if (origin != comm_.rank()) {
+        throw health.fail_for_peer({TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin});
+      }
+      std::vector<int> absent;
+      for (int rank = 0; rank < comm_.size(); ++rank) {
+        if (gpu.record().absent[rank] != 0) absent.push_back(rank);
+      }
+      throw time_out(absent, "");
+    }
+    case cuda::Cause::kDeparted:
+      if (health.broken()) throw health.cause();
+      throw health.fail_for_peer(health.blame_departed(origin));
+  }
+}
+
+void Collective::launch_on_gpu(const GpuLaunch& launch, void* report, size_t report_bytes) {
+  enqueue(launch);
+  if (!launch.call.awaited) return;
+  await_mark(comm_);
+  raise_halt(true);
+  std::memcpy(report, comm_.gpu()->record().report, report_bytes);
+}
+
+bool Collective::exchange_on_gpu(const kernels::Notice& notice, void* bodies) {
+  Gpu& gpu = *comm_.gpu();
+  const bool resumes = std::exchange(explaining_, false);
+  if (resumes) {
+    // Relaxed: no kernel writes it until the one below has cleared the GPU's own word.
+    __atomic_store_n(&gpu.record().halt, 0, __ATOMIC_RELAXED);
+    uint64_t* line_ups = line_ups_of(comm_.link(), comm_.link().rank());
+    cpu::Core::release(line_ups, kernels::round_up(*line_ups + 1, kLineUpsPerEra));
+  }
+  char* received = gpu.bodies() + kernels::control::kBodyBytes;
+  if (notice.bytes != 0) std::memcpy(gpu.bodies(), notice.body, notice.bytes);
+  kernels::GatherArgs args{{notice.signature, gpu.bodies(), notice.bytes}, received, nullptr};
+  kernels::Outcome outcome{};
+  launch_on_gpu({cuda::Entry::kGather, {.resumes = resumes}, &args}, &outcome, sizeof(outcome));
+  if (outcome != kernels::Outcome::kDone) return false;
+  if (notice.bytes != 0) std::memcpy(bodies, received, notice.bytes * comm_.size());
+  return true;
+}
+
+}  // namespace tilewire

@@ -1,0 +1,120 @@
+#include "comm/gpu.hpp"
+
+#include <algorithm>
+#include <array>
+#include <new>
+#include <utility>
+
+#include "base/error.hpp"
+#include "tilewire/kernels/control.hpp"
+
+namespace tilewire {
+
+namespace control = kernels::control;
+
+Gpu::Gpu(Parts parts)
+    : card_(std::move(parts.card)),
+      link_(card_->map_arenas(parts.peers, parts.rank, control::bytes(parts.peers.size())),
+            parts.arena_bytes, parts.rank, parts.peers.size()),
+      arena_(std::make_shared<shm::Arena>(card_,
+                                          std::span(link_.direct(parts.rank, 0), parts.arena_bytes),
+                                          control::bytes(link_.size()), parts.log)),
+      record_(new (card_->pin(sizeof(cuda::Record) + ((link_.size() + 1) * control::kBodyBytes)))
+                  cuda::Record{}),
+      sms_(parts.sms),
+      siblings_(std::move(parts.siblings)) {
+  card_->upload(link_.direct(parts.rank, control::kSequence), &parts.counter_start,
+                sizeof(parts.counter_start));
+  card_->finish_stream();  // Peers write here once this rank says that it has joined.
+}
+
+Gpu::~Gpu() {
+  // A graph that is replayed from now on must not reach for the peers.
+  card_->retire(&link_.direct<cuda::Control>(link_.rank(), cuda::Control::kOffset)->halt,
+                cuda::Halt{cuda::Cause::kDeparted, link_.rank()}.word());
+  Captures::sweep();
+}
+
+cuda::Halt Gpu::halt() const {
+  // Acquire: pairs with the release in cuda::Watch::tell_host.
+  return cuda::Halt::of(__atomic_load_n(&record_->halt, __ATOMIC_ACQUIRE));
+}
+
+void Gpu::set_stream(void* stream) {
+  const std::scoped_lock lock(mutex_);
+  card_->set_stream(stream);
+}
+
+// Siblings would wait for each other in one stream.
+void Gpu::use_default_stream() {
+  if (siblings_.empty()) set_stream(nullptr);
+}
+
+bool Gpu::capturing() {
+  const std::scoped_lock lock(mutex_);
+  return card_->capture().has_value();
+}
+
+shm::Block Gpu::allocate(size_t bytes) {
+  std::unique_lock lock(mutex_);
+  if (const auto capture = card_->capture()) {
+    return captures_.allocate(*card_, *capture, *arena_, bytes);
+  }
+  lock.unlock();
+  Captures::sweep();
+  return arena_->allocate(bytes);
+}
+
+void Gpu::use(const shm::Block& block) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto capture = card_->capture()) captures_.keep(*card_, *capture, block);
+}
+
+shm::Block Gpu::upload(std::span<const std::byte> bytes) {
+  if (capturing()) reject("this cannot be captured in a graph: do it before");
+  shm::Block block = allocate(bytes.size());
+  const std::scoped_lock lock(mutex_);
+  card_->upload(block.data(), bytes.data(), bytes.size());
+  return block;
+}
+
+bool Gpu::holds(uintptr_t address) {
+  return arena_->offset_of(address, address + 1) || card_->holds(address);
+}
+
+void Gpu::restride(const tw_matrix& target, const tw_matrix& source) {
+  std::array matrices{target, source};
+  std::array<void*, 2> parameters{matrices.data(), &matrices[1]};
+  launch(cuda::Entry::kRestride, std::min<int64_t>(source.rows, most_blocks()), 0,
+         parameters.data());
+}
+
+void Gpu::launch(cuda::Entry entry, uint32_t blocks, size_t near_scratch, void** parameters) {
+  const std::scoped_lock lock(mutex_);
+  card_->launch(entry, blocks, near_scratch, parameters);
+}
+
+void Gpu::mark() {
+  const std::scoped_lock lock(mutex_);
+  card_->mark();
+}
+
+void Gpu::finish_graphs() {
+  Captures::sweep();
+  std::unique_lock lock(mutex_);
+  if (!captures_.any()) return;
+  lock.unlock();
+  card_->synchronize();
+}
+
+void Gpu::remember(uint64_t label, Explainer explainer) {
+  const std::scoped_lock lock(mutex_);
+  explainers_.try_emplace(label, std::move(explainer));
+}
+
+Gpu::Explainer Gpu::explainer(uint64_t label) {
+  const std::scoped_lock lock(mutex_);
+  return explainers_.at(label);
+}
+
+}  // namespace tilewire

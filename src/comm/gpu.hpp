@@ -1,0 +1,91 @@
+// A rank's GPU: its memory, its stream, and what its kernels have told the host.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/log.hpp"
+#include "comm/captures.hpp"
+#include "devices/cuda/card.hpp"
+#include "tilewire/cuda/frame.hpp"
+#include "transports/shm/arena.hpp"
+
+namespace tilewire {
+
+class Collective;
+
+class Gpu {
+ public:
+  struct Parts {
+    std::shared_ptr<cuda::Card> card;  // with its arena made
+    std::vector<cuda::Card::Peer> peers;
+    uint32_t rank;
+    size_t arena_bytes;
+    uint32_t sms;
+    std::vector<int> siblings;
+    uint64_t counter_start;
+    Log log;
+  };
+
+  // Fails the call that a kernel found the ranks to disagree on, by explain or confess.
+  using Explainer = std::function<void(Collective& call, const cuda::Record& record)>;
+
+  explicit Gpu(Parts parts);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu();
+
+  [[nodiscard]] int index() const { return card_->facts().index; }
+  [[nodiscard]] uint32_t sms() const { return sms_; }
+  [[nodiscard]] uint32_t most_blocks() const { return sms_ * card_->facts().blocks_per_sm; }
+  [[nodiscard]] const kernels::DirectLink& link() const { return link_; }
+  [[nodiscard]] const std::shared_ptr<shm::Arena>& arena() const { return arena_; }
+  // The other ranks that are in this process and on this GPU.
+  [[nodiscard]] std::span<const int> siblings() const { return siblings_; }
+
+  [[nodiscard]] cuda::Record& record() const { return *record_; }
+  // Pinned: room for one body of a notice, and after it for every rank's.
+  [[nodiscard]] char* bodies() const { return reinterpret_cast<char*>(record_ + 1); }
+  [[nodiscard]] cuda::Halt halt() const;
+
+  // These are thread-safe.
+
+  void set_stream(void* stream);
+  void use_default_stream();
+  [[nodiscard]] bool capturing();
+  // `bytes` of the arena, for work on the stream.
+  shm::Block allocate(size_t bytes);
+  // A block that work on the stream reads.
+  void use(const shm::Block& block);
+  shm::Block upload(std::span<const std::byte> bytes);
+  [[nodiscard]] bool holds(uintptr_t address);
+  void restride(const tw_matrix& target, const tw_matrix& source);
+  void launch(cuda::Entry entry, uint32_t blocks, size_t near_scratch, void** parameters);
+  void mark();
+  [[nodiscard]] bool reached_mark() { return card_->reached_mark(); }
+  // Waits for replays too, which the library never sees launched.
+  void finish_graphs();
+
+  void remember(uint64_t label, Explainer explainer);
+  [[nodiscard]] Explainer explainer(uint64_t label);
+
+ private:
+  std::shared_ptr<cuda::Card> card_;
+  kernels::DirectLink link_;
+  std::shared_ptr<shm::Arena> arena_;
+  cuda::Record* record_;
+  uint32_t sms_;
+  std::vector<int> siblings_;
+
+  std::mutex mutex_;  // for the card's stream, and the rest
+  Captures captures_;
+  std::map<uint64_t, Explainer> explainers_;
+};
+
+}  // namespace tilewire
