@@ -26,8 +26,9 @@ struct Backend {
   const char* what;
 };
 
-constexpr std::array<Backend, 3> kBackends = {{
+constexpr std::array<Backend, 4> kBackends = {{
     {"cpu", "device", true, "vector code on the host's cores"},
+    {"cuda", "device", false, "dispatch, combine, windows and kernels on NVIDIA GPUs"},
     {"sim", "device", false, "simulated cores and engines, for testing kernels"},
     {"shm", "transport", true, "shared memory between the ranks of one host"},
 }};
@@ -80,6 +81,8 @@ void print_as_json(const tw_machine_info& machine, const Topology& topology) {
                  {"memory_bytes", machine.memory_bytes}}}};
   const CopyEngine engine = copy_engine();
   json["copy_engine"] = {{"name", engine.name}, {"reason", engine.reason}};
+  const tw_cuda_info cuda = describe_cuda();
+  json["cuda"] = {{"devices", cuda.devices}, {cuda.devices != 0 ? "name" : "reason", cuda.text}};
   for (const Backend& backend : kBackends) {
     json["backends"][backend.name] = {{"kind", backend.kind},
                                       {"run_on_hardware", backend.run_on_hardware}};
@@ -104,6 +107,9 @@ void print_as_text(const tw_machine_info& machine, const Topology& topology) {
   facts.add({"core quota", machine.core_quota > 0 ? harness::figure(machine.core_quota) : "none"});
   facts.add({"last-level cache", harness::byte_size(machine.cache_bytes)});
   facts.add({"memory", harness::byte_size(machine.memory_bytes)});
+  const tw_cuda_info cuda = describe_cuda();
+  facts.add({"GPUs", cuda.devices != 0 ? fmt::format("{} ({})", cuda.devices, cuda.text)
+                                       : fmt::format("none: {}", cuda.text)});
   facts.add({"launcher", machine.launcher});
   const CopyEngine engine = copy_engine();
   facts.add({"copy engine", engine.reason.empty() ? engine.name + ", for a rank that runs alone"

@@ -301,13 +301,16 @@ typedef struct tw_core tw_core;
 typedef struct tw_kernel {
   size_t struct_size;
   const char* name;     /* Equal on all ranks. */
-  int cores;            /* 1 to 1024. A CPU gives no more than the rank has threads. */
+  int cores;            /* 1 to 1024. A CPU or a GPU gives no more than the rank can run at once. */
   size_t state_bytes;   /* Each core's `state`. These three, on all cores, fit in 1 GiB. */
   size_t scratch_bytes; /* Each core's scratch memory. */
   size_t shared_bytes;  /* For each core, in one block that the rank's cores share. */
   const void* args;
   void (*start)(void* state, const tw_core* core, const void* args);
   int (*step)(void* state, const tw_core* core); /* Returns a tilewire::kernels::Step. */
+  /* On a GPU, in place of those two: a CUfunction, as <tilewire/cuda/launch.cuh> makes it. */
+  void* gpu_function;
+  int gpu_version;
 } tw_kernel;
 
 /* Collective: once all ranks have called it, runs the kernel to its end on this rank's cores. */

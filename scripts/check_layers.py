@@ -19,6 +19,7 @@ LAYERS = [
     ["include/tilewire.h"],
     ["include/tilewire.hpp", "src/api"],
     ["include/tilewire/launch.hpp"],
+    ["include/tilewire/cuda/launch.cuh"],
     ["python", "cli", "examples"],
     ["bench"],
 ]

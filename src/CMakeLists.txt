@@ -15,6 +15,7 @@ add_library(tilewire_internal OBJECT
   comm/copies.cpp
   comm/gpu.cpp
   comm/gpu_joiner.cpp
+  comm/gpu_wait.cpp
   comm/health.cpp
   comm/join.cpp
   comm/user_kernel.cpp

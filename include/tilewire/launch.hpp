@@ -15,6 +15,16 @@ struct LaunchOptions {
   int cores = 1;
   size_t scratch_bytes = 0;
   size_t shared_bytes = 0;
+
+  [[nodiscard]] tw_kernel describe(const void* args) const {
+    auto kernel = sized<tw_kernel>();
+    kernel.name = name;
+    kernel.cores = cores;
+    kernel.scratch_bytes = scratch_bytes;
+    kernel.shared_bytes = shared_bytes;
+    kernel.args = args;
+    return kernel;
+  }
 };
 
 namespace host {
@@ -39,13 +49,8 @@ void launch(const Comm& comm, const Args& args, const LaunchOptions& options = {
   static_assert(std::is_trivially_destructible_v<State>, "a kernel is never destroyed");
   static_assert(alignof(State) <= kernels::kLineBytes);
 
-  auto kernel = sized<tw_kernel>();
-  kernel.name = options.name;
-  kernel.cores = options.cores;
+  tw_kernel kernel = options.describe(&args);
   kernel.state_bytes = sizeof(State);
-  kernel.scratch_bytes = options.scratch_bytes;
-  kernel.shared_bytes = options.shared_bytes;
-  kernel.args = &args;
   kernel.start = [](void* state, const tw_core* context, const void* untyped) {
     host::with_core(*context, [&](auto& core) {
       ::new (state) State(core, context->link, *static_cast<const Args*>(untyped), context->shared);

@@ -4,6 +4,7 @@
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
 #include "comm/collective.hpp"
+#include "comm/gpu_wait.hpp"
 #include "comm/join.hpp"
 
 using namespace tilewire;

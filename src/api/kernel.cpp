@@ -12,7 +12,15 @@ using api::required;
 
 namespace {
 
-UserKernel check(const tw_kernel& kernel) {
+UserKernel check(const Communicator& comm, const tw_kernel& kernel) {
+  const bool on_gpu = comm.gpu() != nullptr;
+  if (on_gpu != (kernel.gpu_function != nullptr)) {
+    reject("the device is {}, which needs tilewire::{}launch",
+           device_name(comm.heritage().settings.device), on_gpu ? "cuda::" : "");
+  }
+  if (on_gpu && kernel.gpu_version != cuda::Frame::kVersion) {
+    reject("the kernel was compiled with the headers of another version of tilewire");
+  }
   if (kernel.cores < 1 || kernel.cores > kMostCores) {
     reject("cores is {}, but must be 1 to {}", kernel.cores, kMostCores);
   }
@@ -32,8 +40,9 @@ UserKernel check(const tw_kernel& kernel) {
           kernel.scratch_bytes,
           kernel.shared_bytes,
           kernel.args,
-          &required("start", kernel.start),
-          &required("step", kernel.step)};
+          on_gpu ? nullptr : &required("start", kernel.start),
+          on_gpu ? nullptr : &required("step", kernel.step),
+          kernel.gpu_function};
 }
 
 }  // namespace
@@ -46,9 +55,8 @@ tw_status tw_describe_window(tw_window window, tw_window_view* view) {
 tw_status tw_launch(tw_comm comm, const tw_kernel* kernel) {
   return guard("launch", [&] {
     const auto self = handles().comms.get(comm.id);
-    self->require_host("tw_launch");
     Collective call(*self);
-    launch(call, call.prepare([&] { return check(api::options_of(kernel, "kernel")); }));
+    launch(call, call.prepare([&] { return check(*self, api::options_of(kernel, "kernel")); }));
   });
 }
 

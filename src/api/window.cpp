@@ -13,7 +13,6 @@ static_assert(TW_ANY_PEER == Window::kAnyPeer);
 tw_status tw_window_create(tw_comm comm, size_t bytes, int signals, tw_window* window) {
   return guard("window", [&] {
     const auto owner = handles().comms.get(comm.id);
-    owner->require_host("windows");
     Collective call(*owner);
     call.prepare([&] { required("window", window) = {}; });
     window->id = handles().windows.add(std::make_shared<Window>(owner, call, bytes, signals));

@@ -33,16 +33,13 @@ class Signature {
 };
 
 struct GpuLaunch {
-  cuda::Entry entry;
+  void* function;
   cuda::Call call;
   void* args;
   uint32_t blocks = 1;  // as many as the work is worth
   size_t scratch_bytes = 0;
   size_t shared_bytes = 0;
 };
-
-// Waits for the GPU's mark. A failure breaks the communicator.
-void await_mark(Communicator& comm);
 
 class Collective {
  public:
@@ -90,7 +87,8 @@ class Collective {
   void launch(cuda::Entry entry, const cuda::Call& call, typename Kernel::Args args,
               uint32_t blocks) {
     const typename Kernel::Layout layout(args, comm_.link().size());
-    launch_on_gpu({entry, call, &args, blocks, layout.scratch_bytes, layout.shared_bytes},
+    launch_on_gpu({comm_.gpu()->function(entry), call, &args, blocks, layout.scratch_bytes,
+                   layout.shared_bytes},
                   args.report, sizeof(*args.report));
   }
 
@@ -112,6 +110,8 @@ class Collective {
       throw;
     }
   }
+
+  void launch_agreed(const Signature& signature, const GpuLaunch& launch);
 
   void barrier();
 

@@ -1,12 +1,12 @@
 // Collective calls on a GPU, whose kernels run, and fail, after the host has gone on.
-#include <sched.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <thread>
+#include <iterator>
+#include <utility>
 
 #include "comm/collective.hpp"
+#include "comm/gpu_wait.hpp"
 #include "tilewire/kernels/gather.hpp"
 
 namespace tilewire {
@@ -85,49 +85,16 @@ void Collective::enqueue(const GpuLaunch& launch) {
   }
 
   cuda::Call call = launch.call;
-  std::array<void*, 3> parameters{&frame, &call, launch.args};
+  std::array<void*, 3> parameters{&frame, launch.args, &call};  // A caller's kernel takes two.
   if (!captured) meet_siblings();
   try {
-    gpu.launch(launch.entry, blocks, near ? launch.scratch_bytes : 0, parameters.data());
+    gpu.launch(launch.function, blocks, near ? launch.scratch_bytes : 0, parameters.data());
     if (captured) return;
     meet_siblings();
     gpu.mark();
   } catch (const Failure& failure) {
     if (captured || comm_.health().broken()) throw;
     throw comm_.health().fail(failure);  // Peers would wait for this rank.
-  }
-}
-
-void await_mark(Communicator& comm) {
-  constexpr int64_t kLongestNapNs = kNsPerMs;
-  constexpr int64_t kNapsPerWait = 16;  // A nap makes a wait at most this much longer: a 16th.
-  const Patience& patience = comm.heritage().patience;
-  const int64_t began = now_ns();
-  Wait wait(comm, [](int /*peer*/, Health::Exit /*exit*/) { return false; });  // The kernel knows.
-  for (int64_t asked = began;;) {
-    try {
-      if (comm.gpu()->reached_mark()) return;
-    } catch (const Failure& failure) {
-      throw comm.health().fail(failure);
-    }
-    const int64_t now = now_ns();
-    if (now - asked >= kLongestSleepNs) {
-      asked = now;
-      wait.woke();
-    }
-    if (wait.stopped(false)) throw wait.give_up();
-    // A kernel has a deadline of its own, but may never start.
-    if (now - began > (2 * patience.timeout_ns) + kLongestSleepNs) {
-      throw comm.health().fail(
-          {TW_TIMEOUT, fmt::format("rank {} timed out ({:g} s) waiting for its GPU's stream",
-                                   comm.rank(), 2 * patience.seconds())});
-    }
-    if (now - began < kLongestNapNs) {
-      sched_yield();
-    } else {
-      std::this_thread::sleep_for(
-          std::chrono::nanoseconds(std::min((now - began) / kNapsPerWait, kLongestNapNs)));
-    }
   }
 }
 
@@ -178,6 +145,15 @@ void Collective::launch_on_gpu(const GpuLaunch& launch, void* report, size_t rep
   std::memcpy(report, comm_.gpu()->record().report, report_bytes);
 }
 
+void Collective::launch_agreed(const Signature& signature, const GpuLaunch& launch) {
+  agree(signature);
+  enqueue(launch);
+  // Such a kernel cannot tell whom it waits for. A peer that has closed had finished its own.
+  Wait wait(comm_, [](int /*peer*/, Health::Exit exit) { return exit != Health::Exit::kClosed; });
+  poll_gpu(comm_, wait, INT64_MAX, [this] { return comm_.gpu()->reached_mark(); });
+  raise_halt();
+}
+
 bool Collective::exchange_on_gpu(const kernels::Notice& notice, void* bodies) {
   Gpu& gpu = *comm_.gpu();
   const bool resumes = std::exchange(explaining_, false);
@@ -191,7 +167,8 @@ bool Collective::exchange_on_gpu(const kernels::Notice& notice, void* bodies) {
   if (notice.bytes != 0) std::memcpy(gpu.bodies(), notice.body, notice.bytes);
   kernels::GatherArgs args{{notice.signature, gpu.bodies(), notice.bytes}, received, nullptr};
   kernels::Outcome outcome{};
-  launch_on_gpu({cuda::Entry::kGather, {.resumes = resumes}, &args}, &outcome, sizeof(outcome));
+  launch_on_gpu({gpu.function(cuda::Entry::kGather), {.resumes = resumes}, &args}, &outcome,
+                sizeof(outcome));
   if (outcome != kernels::Outcome::kDone) return false;
   if (notice.bytes != 0) std::memcpy(bodies, received, notice.bytes * comm_.size());
   return true;

@@ -43,6 +43,7 @@ std::unique_ptr<sim::Device> Communicator::simulate(uint64_t identity) {
 
 Communicator::~Communicator() {
   health_.leave();
+  if (gpu_) gpu_->retire();
   if (copies_.try_close()) {
     // Release: pairs with the acquire in sweep. Every put holds this object, so all have landed.
     cpu::Core::release(link_.direct<uint64_t>(link_.rank(), kernels::control::kGone), 1);

@@ -14,8 +14,8 @@ namespace control = kernels::control;
 
 Gpu::Gpu(Parts parts)
     : card_(std::move(parts.card)),
-      link_(card_->map_arenas(parts.peers, parts.rank, control::bytes(parts.peers.size())),
-            parts.arena_bytes, parts.rank, parts.peers.size()),
+      link_(card_->map_arenas(parts.peers, parts.rank), parts.arena_bytes, parts.rank,
+            parts.peers.size()),
       arena_(std::make_shared<shm::Arena>(card_,
                                           std::span(link_.direct(parts.rank, 0), parts.arena_bytes),
                                           control::bytes(link_.size()), parts.log)),
@@ -23,12 +23,16 @@ Gpu::Gpu(Parts parts)
                   cuda::Record{}),
       sms_(parts.sms),
       siblings_(std::move(parts.siblings)) {
-  card_->upload(link_.direct(parts.rank, control::kSequence), &parts.counter_start,
-                sizeof(parts.counter_start));
+  card_->clear(link_.direct(parts.rank, 0), control::bytes(link_.size()));
+  card_->copy(link_.direct(parts.rank, control::kSequence), &parts.counter_start,
+              sizeof(parts.counter_start));
   card_->finish_stream();  // Peers write here once this rank says that it has joined.
 }
 
-Gpu::~Gpu() {
+Gpu::~Gpu() { retire(); }
+
+void Gpu::retire() noexcept {
+  if (std::exchange(retired_, true)) return;
   // A graph that is replayed from now on must not reach for the peers.
   card_->retire(&link_.direct<cuda::Control>(link_.rank(), cuda::Control::kOffset)->halt,
                 cuda::Halt{cuda::Cause::kDeparted, link_.rank()}.word());
@@ -73,25 +77,45 @@ void Gpu::use(const shm::Block& block) {
 shm::Block Gpu::upload(std::span<const std::byte> bytes) {
   if (capturing()) reject("this cannot be captured in a graph: do it before");
   shm::Block block = allocate(bytes.size());
-  const std::scoped_lock lock(mutex_);
-  card_->upload(block.data(), bytes.data(), bytes.size());
+  copy(block.data(), bytes.data(), bytes.size());
   return block;
 }
 
-bool Gpu::holds(uintptr_t address) {
-  return arena_->offset_of(address, address + 1) || card_->holds(address);
+void Gpu::check_holds(const char* name, uintptr_t begin, uintptr_t end) {
+  if (arena_->offset_of(begin, end) || (card_->holds(begin) && card_->holds(end - 1))) return;
+  reject("{} is not in the GPU's memory (cuda:{})", name, index());
 }
 
 void Gpu::restride(const tw_matrix& target, const tw_matrix& source) {
   std::array matrices{target, source};
   std::array<void*, 2> parameters{matrices.data(), &matrices[1]};
-  launch(cuda::Entry::kRestride, std::min<int64_t>(source.rows, most_blocks()), 0,
+  launch(function(cuda::Entry::kRestride), std::min<int64_t>(source.rows, most_blocks()), 0,
          parameters.data());
 }
 
-void Gpu::launch(cuda::Entry entry, uint32_t blocks, size_t near_scratch, void** parameters) {
+void Gpu::launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters) {
   const std::scoped_lock lock(mutex_);
-  card_->launch(entry, blocks, near_scratch, parameters);
+  card_->launch(function, blocks, near_scratch, parameters);
+}
+
+template <class Work>
+void Gpu::enqueue(Work work) {
+  const std::scoped_lock lock(mutex_);
+  work();
+  if (!card_->capture()) card_->mark();
+}
+
+void Gpu::copy(void* target, const void* source, size_t bytes) {
+  if (bytes != 0) enqueue([&] { card_->copy(target, source, bytes); });
+}
+
+void Gpu::clear(void* target, size_t bytes) {
+  if (bytes != 0) enqueue([&] { card_->clear(target, bytes); });
+}
+
+void Gpu::signal(tw_window_view window, uint32_t peer, uint32_t signal) {
+  std::array<void*, 4> parameters{&link_, &window, &peer, &signal};
+  enqueue([&] { card_->launch(function(cuda::Entry::kSignal), 1, 0, parameters.data()); });
 }
 
 void Gpu::mark() {

@@ -64,24 +64,41 @@ class Gpu {
   // A block that work on the stream reads.
   void use(const shm::Block& block);
   shm::Block upload(std::span<const std::byte> bytes);
-  [[nodiscard]] bool holds(uintptr_t address);
+  // Fails unless kernels can use the addresses from `begin` to `end`.
+  void check_holds(const char* name, uintptr_t begin, uintptr_t end);
   void restride(const tw_matrix& target, const tw_matrix& source);
-  void launch(cuda::Entry entry, uint32_t blocks, size_t near_scratch, void** parameters);
+  [[nodiscard]] void* function(cuda::Entry entry) const { return card_->function(entry); }
+  void launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters);
+  // These three mark their end, unless they are captured.
+  void copy(void* target, const void* source, size_t bytes);
+  void clear(void* target, size_t bytes);
+  void signal(tw_window_view window, uint32_t peer, uint32_t signal);
+  // Reads now, whatever the stream holds.
+  void download(void* target, const void* source, size_t bytes) {
+    card_->download(target, source, bytes);
+  }
   void mark();
   [[nodiscard]] bool reached_mark() { return card_->reached_mark(); }
   // Waits for replays too, which the library never sees launched.
   void finish_graphs();
 
+  // Waits for the GPU, and lets go of the peers.
+  void retire() noexcept;
+
   void remember(uint64_t label, Explainer explainer);
   [[nodiscard]] Explainer explainer(uint64_t label);
 
  private:
+  template <class Work>
+  void enqueue(Work work);
+
   std::shared_ptr<cuda::Card> card_;
   kernels::DirectLink link_;
   std::shared_ptr<shm::Arena> arena_;
   cuda::Record* record_;
   uint32_t sms_;
   std::vector<int> siblings_;
+  bool retired_ = false;
 
   std::mutex mutex_;  // for the card's stream, and the rest
   Captures captures_;

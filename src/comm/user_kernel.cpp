@@ -86,6 +86,17 @@ class Adapter {
 void launch(Collective& call, const UserKernel& kernel) {
   const Signature signature =
       call.prepare([&] { return Signature(fmt::format("launch(\"{}\")", kernel.name)); });
+  if (kernel.gpu_function != nullptr) {
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the driver only reads it
+    void* args = const_cast<void*>(kernel.args);
+    call.launch_agreed(signature, {kernel.gpu_function,
+                                   {},
+                                   args,
+                                   kernel.cores,
+                                   round_up(kernel.scratch_bytes, kLineBytes),
+                                   round_up(kernel.shared_bytes, kLineBytes)});
+    return;
+  }
   call.launch_agreed<Adapter>(signature, kernel, {.cores = kernel.cores});
 }
 

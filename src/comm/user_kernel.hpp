@@ -20,6 +20,7 @@ struct UserKernel {
   const void* args;
   void (*start)(void* state, const tw_core* core, const void* args);
   int (*step)(void* state, const tw_core* core);
+  void* gpu_function;  // in place of those two
 };
 
 void launch(Collective& call, const UserKernel& kernel);

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "comm/gpu_wait.hpp"
 #include "comm/wait.hpp"
 #include "devices/cpu/core.hpp"
 
@@ -12,9 +13,36 @@ namespace {
 
 constexpr int kMaxSignals = 1024;
 
-void check_local(const void* address, size_t bytes) {
-  if (address == nullptr && bytes != 0) reject("the local address is NULL");
+// Between the caller's memory at `local` and a window. A rank may copy within its own part.
+void transfer(Communicator& comm, const void* local, void* target, const void* source,
+              size_t bytes) {
+  if (bytes == 0) return;
+  if (local == nullptr) reject("the local address is NULL");
+  Gpu* gpu = comm.gpu();
+  if (gpu == nullptr) {
+    std::memmove(target, source, bytes);
+    return;
+  }
+  const auto begin = reinterpret_cast<uintptr_t>(local);
+  gpu->check_holds("the local address", begin, begin + bytes);
+  const auto to = reinterpret_cast<uintptr_t>(target);
+  const auto from = reinterpret_cast<uintptr_t>(source);
+  if (to < from + bytes && from < to + bytes) reject("the source and the target overlap");
+  gpu->copy(target, source, bytes);
 }
+
+// The host's view of a rank's counters, wherever they are.
+struct Counters {
+  // Acquire: pairs with the release in Window::raise, or in a kernel's signal.
+  [[nodiscard]] uint64_t acquire(const uint64_t* word, kernels::Place /*place*/ = {}) const {
+    if (gpu == nullptr) return cpu::Core::acquire(word);
+    uint64_t value = 0;
+    gpu->download(&value, word, sizeof(value));
+    return value;
+  }
+
+  Gpu* gpu;
+};
 
 }  // namespace
 
@@ -26,12 +54,16 @@ Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size
       reject("signals is {}, but must be 1 to {}", signals, kMaxSignals);
     }
     layout_ = {comm->link().size(), static_cast<uint32_t>(signals) + 1};
-    block_ = comm->arena().allocate(bytes > SIZE_MAX / 2 ? bytes : layout_.data() + bytes);
-    std::fill_n(kernels::at<uint64_t>(block_.data(), 0), layout_.data() / sizeof(uint64_t), start_);
-    std::memset(data(), 0, bytes);
+    if (Gpu* gpu = comm->gpu())
+      table_ = gpu->upload(std::vector<std::byte>(comm->size() * sizeof(uint64_t)));
+    block_ = comm->take(bytes > SIZE_MAX / 2 ? bytes : layout_.data() + bytes);
+    clear(*comm);
     return Signature(fmt::format("window(bytes={}, signals={})", bytes, signals));
   });
   offsets_ = call.all_gather(signature, uint64_t{block_.offset()});
+  if (Gpu* gpu = comm->gpu()) {
+    gpu->copy(table_.data(), offsets_.data(), offsets_.size() * sizeof(uint64_t));
+  }
   if (sim::Device* sim = comm->sim()) {
     const sim::World::Lock lock(sim->world());
     simulated_parts_ = std::make_shared<std::vector<sim::Bytes>>();
@@ -49,17 +81,35 @@ Window::~Window() {
     if (layout_.ranks > 1) block_.abandon();
     return;
   }
-  for (uint32_t peer = 0; peer < layout_.ranks; ++peer) raise(*comm, peer, farewell());
-  const auto said_farewell = [counters = block_.data(), layout = layout_, signal = farewell(),
-                              start = start_](int peer) {
-    // Pairs with the release in raise: the peer's last put has landed.
-    return cpu::Core::acquire(kernels::at<uint64_t>(counters, layout.received(peer, signal))) !=
-           start;
+  const auto said_farewell = [counters = Counters{comm->gpu()}, part = block_.data(),
+                              layout = layout_, signal = farewell(), start = start_](int peer) {
+    try {  // The peer's last put has then landed.
+      return counters.acquire(kernels::at<uint64_t>(part, layout.received(peer, signal))) != start;
+    } catch (const Failure&) {
+      return false;
+    }
   };
   try {
+    // A graph would say farewell at every replay.
+    if (comm->gpu() != nullptr && comm->gpu()->capturing()) {
+      block_.abandon();
+      return;
+    }
+    for (uint32_t peer = 0; peer < layout_.ranks; ++peer) raise(*comm, peer, farewell());
     comm->retire(block_, said_farewell);
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     block_.abandon();
+  }
+}
+
+void Window::clear(Communicator& comm) {
+  const size_t counters = layout_.data() / sizeof(uint64_t);
+  if (Gpu* gpu = comm.gpu()) {
+    gpu->copy(block_.data(), std::vector(counters, start_).data(), layout_.data());
+    gpu->clear(data(), bytes_);
+  } else {
+    std::fill_n(kernels::at<uint64_t>(block_.data(), 0), counters, start_);
+    std::memset(data(), 0, bytes_);
   }
 }
 
@@ -95,7 +145,8 @@ char* Window::locate(Communicator& comm, int peer, size_t offset, size_t bytes) 
   if (offset > bytes_ || bytes > bytes_ - offset) {
     reject("{} bytes at offset {} do not fit in a window of {} bytes", bytes, offset, bytes_);
   }
-  return comm.link().direct(peer, offsets_[peer] + layout_.data() + offset);
+  const kernels::DirectLink& link = comm.gpu() != nullptr ? comm.gpu()->link() : comm.link();
+  return link.direct(peer, offsets_[peer] + layout_.data() + offset);
 }
 
 char* Window::address(const Communicator& user, int peer, size_t offset, size_t bytes) const {
@@ -106,16 +157,12 @@ char* Window::address(const Communicator& user, int peer, size_t offset, size_t 
 
 void Window::put(int peer, size_t offset, const void* source, size_t bytes) {
   const auto comm = reach(peer);
-  char* target = locate(*comm, peer, offset, bytes);
-  check_local(source, bytes);
-  if (bytes != 0) std::memmove(target, source, bytes);  // A rank may put within its own part.
+  transfer(*comm, source, locate(*comm, peer, offset, bytes), source, bytes);
 }
 
 void Window::get(int peer, size_t offset, void* target, size_t bytes) {
   const auto comm = reach(peer);
-  const char* source = locate(*comm, peer, offset, bytes);
-  check_local(target, bytes);
-  if (bytes != 0) std::memmove(target, source, bytes);
+  transfer(*comm, target, target, locate(*comm, peer, offset, bytes), bytes);
 }
 
 void Window::signal(int peer, int signal) {
@@ -130,6 +177,10 @@ void Window::put_signal(int peer, size_t offset, const void* source, size_t byte
 }
 
 void Window::raise(Communicator& comm, uint32_t peer, uint32_t signal) {
+  if (Gpu* gpu = comm.gpu()) {
+    gpu->signal(view(), peer, signal);
+    return;
+  }
   cpu::Launch launch;
   cpu::Core core(launch, 0, nullptr);
   const std::scoped_lock lock(sent_mutex_);
@@ -141,6 +192,7 @@ kernels::Window<shm::Link> Window::for_signal(const Communicator& user, int peer
   check_peer(peer);
   check_signal(signal);
   if (open_comm().get() != &user) reject("the window belongs to another communicator");
+  user.require_host("deferral on a signal");
   return {user.link(), view()};
 }
 
@@ -158,9 +210,13 @@ uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) 
     return exit == Health::Exit::kDied || self.health().alone();
   });
   const auto first = static_cast<uint32_t>(any ? 0 : peer);
-  kernels::AwaitSignals kernel(kernels::Window(comm->link(), view()),
+  Counters counters{comm->gpu()};
+  const shm::Link link(counters.gpu != nullptr ? counters.gpu->link() : comm->link());
+  kernels::AwaitSignals kernel(kernels::Window(link, {offsets_.data(), start_, layout_.signals}),
                                {first, any ? layout_.ranks : first + 1}, signal, count);
-  if (!wait.run(kernel, timeout_ns)) {
+  const auto arrived = [&] { return kernel.step(counters) == kernels::Step::kDone; };
+  if (!(counters.gpu != nullptr ? poll_gpu(*comm, wait, timeout_ns, arrived)
+                                : wait.run(kernel, timeout_ns))) {
     fail(TW_TIMEOUT, "rank {} timed out ({:g} s): signal {} from {} has reached {} of {}{}",
          comm->rank(), Patience{timeout_ns}.seconds(), signal,
          any ? "all ranks" : name_ranks({peer}), kernel.seen(), count, wait.diagnosis());

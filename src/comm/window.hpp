@@ -26,7 +26,10 @@ class Window {
 
   [[nodiscard]] const shm::Block& block() const { return block_; }
   [[nodiscard]] char* data() const { return block_.data() + layout_.data(); }
-  [[nodiscard]] tw_window_view view() const { return {offsets_.data(), start_, layout_.signals}; }
+  [[nodiscard]] tw_window_view view() const {
+    const uint64_t* offsets = table_ ? kernels::at<uint64_t>(table_.data(), 0) : offsets_.data();
+    return {offsets, start_, layout_.signals};
+  }
 
   // Where `bytes` at `offset` of `peer`'s part lie, for a copy of `user`'s. Fails as put does.
   [[nodiscard]] char* address(const Communicator& user, int peer, size_t offset,
@@ -50,6 +53,7 @@ class Window {
   void check_peer(int peer) const;
   void check_signal(int signal) const;
   [[nodiscard]] char* locate(Communicator& comm, int peer, size_t offset, size_t bytes) const;
+  void clear(Communicator& comm);
   void raise(Communicator& comm, uint32_t peer, uint32_t signal);
 
   std::weak_ptr<Communicator> comm_;  // Weak, so that closing frees it whatever windows remain.
@@ -58,6 +62,7 @@ class Window {
   kernels::WindowLayout layout_{};
   shm::Block block_;
   std::vector<uint64_t> offsets_;  // of each rank's block
+  shm::Block table_;               // the same, in a GPU's memory
   std::shared_ptr<std::vector<sim::Bytes>> simulated_parts_;
   std::mutex sent_mutex_;  // Makes this rank's threads one writer.
 };

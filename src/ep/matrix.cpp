@@ -105,9 +105,8 @@ void check_writable(const tw_matrix& out, const tw_matrix& y) {
 void check_memory(const Communicator& comm, const char* name, const tw_matrix& matrix) {
   Gpu* gpu = comm.gpu();
   if (gpu == nullptr || matrix.rows == 0) return;
-  if (const Span span = span_of(matrix); !gpu->holds(span.begin) || !gpu->holds(span.end - 1)) {
-    reject("{} is not in the GPU's memory (cuda:{})", name, gpu->index());
-  }
+  const Span span = span_of(matrix);
+  gpu->check_holds(name, span.begin, span.end);
 }
 
 void DenseRows::copy(const tw_matrix& target, const tw_matrix& source) const {

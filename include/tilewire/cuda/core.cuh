@@ -7,6 +7,7 @@
 #include "tilewire/cuda/frame.hpp"
 #include "tilewire/cuda/orders.cuh"
 #include "tilewire/cuda/vectors.hpp"
+#include "tilewire/kernels/copy_formats.hpp"
 #include "tilewire/kernels/lanes.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
 
@@ -175,7 +176,7 @@ class Core {
       device_word(&frame_.control()->arrivals).fetch_add(1, ::cuda::memory_order_release);
     });
   }
-  __device__ bool all_arrived() const {
+  __device__ bool all_arrived(Place = {}) const {
     // Acquire: pairs with the release in arrive.
     return count() == 1 ||
            by_one_lane([&] {
@@ -193,8 +194,12 @@ class Core {
                           size_t elements, kernels::Use) {
     return {*this, sum({nullptr, target, nullptr}, dtype, terms, count, elements)};
   }
+  // A GPU has no copy engine of this kind, so its channels make plain copies and never ring.
+  using CopyFormat = kernels::CpuFormat;
+  __device__ static void doorbell(void*, uint32_t, Place = {}) {}
+  __device__ static bool assist(void*) { return false; }
   __device__ static void foresee(const tw_term*, size_t) {}
-  __device__ void drain() {
+  __device__ void drain(Place = {}) {
     if (pending_) orders_.await(given_ - 1);
     pending_ = false;
   }
@@ -204,6 +209,13 @@ class Core {
 #pragma unroll 1
     for (uint32_t i = lane_index(); i < count; i += kLanes) values[i] = 0;
     __syncwarp();
+  }
+
+  __device__ static void add(uint32_t* target, const uint32_t* values, uint32_t count) {
+    by_one_lane([&] { kernels::SerialOps::add(target, values, count); });
+  }
+  __device__ static uint32_t scan(uint32_t* starts, const uint32_t* counts, uint32_t count) {
+    return by_one_lane([&] { return Lane::scan(starts, counts, count); });
   }
 
   __device__ uint32_t tally(const tw_matrix& ids, kernels::Range tokens,

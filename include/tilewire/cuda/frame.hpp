@@ -60,6 +60,9 @@ struct Record {
 
 // Every kernel's first parameter.
 struct Frame {
+  // Changes with anything in this file: callers compile it into their own kernels.
+  static constexpr int kVersion = 1;
+
   kernels::DirectLink link;
   Record* record;
   int64_t timeout_ns;

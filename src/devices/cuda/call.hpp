@@ -6,9 +6,9 @@
 
 namespace tilewire::cuda {
 
-// The first three take a Frame, a Call and their Args.
-enum class Entry : uint8_t { kGather, kDispatch, kCombine, kRestride };
-inline constexpr size_t kEntries = 4;
+// The first three take a Frame, their Args and a Call.
+enum class Entry : uint8_t { kGather, kDispatch, kCombine, kRestride, kSignal };
+inline constexpr size_t kEntries = 5;
 
 struct Call {
   uint64_t label = 0;  // Comes back in the Record, to say which call disagreed.

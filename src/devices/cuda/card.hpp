@@ -40,8 +40,8 @@ class Card {
   virtual void create_arena(size_t bytes) = 0;
   // Returns a new descriptor.
   virtual int export_arena() = 0;
-  // Maps all ranks' arenas side by side, and zeroes the first `head_bytes` of this rank's.
-  virtual char* map_arenas(std::span<const Peer> peers, uint32_t rank, size_t head_bytes) = 0;
+  // Maps all ranks' arenas side by side.
+  virtual char* map_arenas(std::span<const Peer> peers, uint32_t rank) = 0;
   // Host memory that kernels reach at the same address.
   virtual void* pin(size_t bytes) = 0;
   // Waits for the GPU, stores `value`, and lets go of the peers' arenas.
@@ -49,6 +49,10 @@ class Card {
 
   // Whether kernels can use this address, as memory of this GPU.
   [[nodiscard]] virtual bool holds(uintptr_t address) = 0;
+
+  [[nodiscard]] virtual void* function(Entry entry) const = 0;
+  // Reads now, whatever the stream holds.
+  virtual void download(void* target, const void* source, size_t bytes) = 0;
 
   // The rest is on the current stream, which at first is the card's own.
 
@@ -59,8 +63,10 @@ class Card {
   // If this fails, it calls `ended` too.
   virtual void follow_capture(void (*ended)(void*), void* context) = 0;
 
-  virtual void launch(Entry entry, uint32_t blocks, size_t near_scratch, void** parameters) = 0;
-  virtual void upload(void* target, const void* source, size_t bytes) = 0;
+  virtual void launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters) = 0;
+  // A source in pageable memory has been read when this returns.
+  virtual void copy(void* target, const void* source, size_t bytes) = 0;
+  virtual void clear(void* target, size_t bytes) = 0;
   // Marks the end of what the stream holds, and asks whether the GPU has come that far.
   virtual void mark() = 0;
   [[nodiscard]] virtual bool reached_mark() = 0;

@@ -1,5 +1,6 @@
 #include <cuda.h>
 
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,7 @@ class DriverCard final : public Card {
     if (pinned_ != nullptr) cuMemFreeHost(pinned_);
     if (mark_ != nullptr) cuEventDestroy(mark_);
     if (handover_ != nullptr) cuEventDestroy(handover_);
+    if (side_stream_ != nullptr) cuStreamDestroy(side_stream_);
     if (own_stream_ != nullptr) cuStreamDestroy(own_stream_);
   }
 
@@ -63,7 +65,7 @@ class DriverCard final : public Card {
     return descriptor;
   }
 
-  char* map_arenas(std::span<const Peer> peers, uint32_t rank, size_t head_bytes) override {
+  char* map_arenas(std::span<const Peer> peers, uint32_t rank) override {
     const BesideCaptures scope(gpu_.context);
     mapped_.reserve(peers.size());
     CUdeviceptr base = 0;
@@ -75,7 +77,6 @@ class DriverCard final : public Card {
     for (uint32_t peer = 0; peer < peers.size(); ++peer) {
       if (peer != rank) import(peer, peers[peer]);
     }
-    check(cuMemsetD8Async(mapped_[0], 0, head_bytes, own_stream_), "clear the GPU's memory");
     return reinterpret_cast<char*>(base_);  // NOLINT(performance-no-int-to-ptr)
   }
 
@@ -105,6 +106,20 @@ class DriverCard final : public Card {
     check(cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), address),
           "describe an address");
     return managed != 0 || (type == CU_MEMORYTYPE_DEVICE && ordinal == facts().index);
+  }
+
+  [[nodiscard]] void* function(Entry entry) const override {
+    return gpu_.entries[static_cast<size_t>(entry)];
+  }
+
+  void download(void* target, const void* source, size_t bytes) override {
+    const BesideCaptures scope(gpu_.context);
+    std::call_once(side_stream_made_, [this] {
+      check(cuStreamCreate(&side_stream_, CU_STREAM_NON_BLOCKING), "make a stream");
+    });
+    check(cuMemcpyAsync(address_of(target), address_of(source), bytes, side_stream_),
+          "copy from the GPU");
+    check(cuStreamSynchronize(side_stream_), "copy from the GPU");
   }
 
   void set_stream(void* stream) override {
@@ -147,16 +162,21 @@ class DriverCard final : public Card {
     check(result, "tie memory to the graph being captured");
   }
 
-  void launch(Entry entry, uint32_t blocks, size_t near_scratch, void** parameters) override {
+  void launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters) override {
     const InContext scope(gpu_.context);
-    check(cuLaunchKernel(gpu_.entries[static_cast<size_t>(entry)], blocks, 1, 1, kBlockThreads, 1,
-                         1, near_scratch, stream_, parameters, nullptr),
+    check(cuLaunchKernel(static_cast<CUfunction>(function), blocks, 1, 1, kBlockThreads, 1, 1,
+                         near_scratch, stream_, parameters, nullptr),
           "launch a kernel");
   }
 
-  void upload(void* target, const void* source, size_t bytes) override {
+  void copy(void* target, const void* source, size_t bytes) override {
     const BesideCaptures scope(gpu_.context);
-    check(cuMemcpyHtoDAsync(address_of(target), source, bytes, stream_), "copy to the GPU");
+    check(cuMemcpyAsync(address_of(target), address_of(source), bytes, stream_), "copy on the GPU");
+  }
+
+  void clear(void* target, size_t bytes) override {
+    const InContext scope(gpu_.context);
+    check(cuMemsetD8Async(address_of(target), 0, bytes, stream_), "clear the GPU's memory");
   }
 
   void mark() override {
@@ -255,6 +275,8 @@ class DriverCard final : public Card {
   const Loaded& gpu_;
   CUstream own_stream_ = nullptr;
   CUstream stream_ = nullptr;
+  CUstream side_stream_ = nullptr;
+  std::once_flag side_stream_made_;
   CUevent mark_ = nullptr;
   CUevent handover_ = nullptr;
   void* pinned_ = nullptr;

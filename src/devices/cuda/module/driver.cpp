@@ -17,7 +17,8 @@ namespace tilewire::cuda {
 namespace {
 
 constexpr std::array<const char*, kEntries> kEntryNames{"tilewire_gather", "tilewire_dispatch",
-                                                        "tilewire_combine", "tilewire_restride"};
+                                                        "tilewire_combine", "tilewire_restride",
+                                                        "tilewire_signal"};
 
 CUdevice device_at(int index) {
   CUdevice device = 0;

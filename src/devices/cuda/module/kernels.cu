@@ -4,6 +4,7 @@
 #include "tilewire/kernels/combine.hpp"
 #include "tilewire/kernels/dispatch.hpp"
 #include "tilewire/kernels/gather.hpp"
+#include "tilewire/kernels/window.hpp"
 
 namespace tilewire::cuda {
 namespace {
@@ -43,8 +44,8 @@ __device__ bool concludes() { return blockIdx.x == 0 && threadIdx.x == 0; }
 #define TW_ENTRY extern "C" __global__ __launch_bounds__(kBlockThreads, kBlocksPerSm) void
 
 // On one block.
-TW_ENTRY tilewire_gather(const __grid_constant__ Frame frame, const Call call,
-                         kernels::GatherArgs args) {
+TW_ENTRY tilewire_gather(const __grid_constant__ Frame frame, kernels::GatherArgs args,
+                         const Call call) {
   run_block<Order::kFanOut>(frame, [&](Core& core, Watch& watch) {
     if (call.resumes) {
       Core::by_one_lane(
@@ -58,8 +59,8 @@ TW_ENTRY tilewire_gather(const __grid_constant__ Frame frame, const Call call,
   });
 }
 
-TW_ENTRY tilewire_dispatch(const __grid_constant__ Frame frame, const Call call,
-                           kernels::DispatchArgs args) {
+TW_ENTRY tilewire_dispatch(const __grid_constant__ Frame frame, kernels::DispatchArgs args,
+                           const Call call) {
   constexpr uint32_t kKinds = Order::kFanOut | Order::kAddRows | Order::kTally | Order::kWiden;
   run_block<kKinds>(frame, [&](Core& core, Watch& watch) {
     __shared__ kernels::DispatchReport report;
@@ -82,8 +83,8 @@ TW_ENTRY tilewire_dispatch(const __grid_constant__ Frame frame, const Call call,
   });
 }
 
-TW_ENTRY tilewire_combine(const __grid_constant__ Frame frame, const Call call,
-                          kernels::CombineArgs args) {
+TW_ENTRY tilewire_combine(const __grid_constant__ Frame frame, kernels::CombineArgs args,
+                          const Call call) {
   run_block<Order::kFanOut | Order::kSum | Order::kWiden>(frame, [&](Core& core, Watch& watch) {
     __shared__ kernels::CombineReport report;
     args.report = &report;
@@ -105,6 +106,12 @@ TW_ENTRY tilewire_restride(const tw_matrix target, const tw_matrix source) {
       memcpy(kernels::element(target, row, col), kernels::element(source, row, col), bytes);
     }
   }
+}
+
+TW_ENTRY tilewire_signal(const DirectLink link, const tw_window_view view, uint32_t peer,
+                         uint32_t signal) {
+  Lane lane;
+  if (threadIdx.x == 0) kernels::Window(link, view).signal(lane, peer, signal);
 }
 
 }  // namespace tilewire::cuda
