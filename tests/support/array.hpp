@@ -43,6 +43,8 @@ class Array {
         const Comm* comm = nullptr);
 
   [[nodiscard]] const tw_matrix& matrix() const { return matrix_; }
+  // The elements and the guards.
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
 
   // Whether all bytes round and between the elements are as they were made.
   [[nodiscard]] bool guards_intact() const;

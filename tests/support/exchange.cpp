@@ -92,10 +92,9 @@ void Exchange::call_dispatch() {
   dispatched = ep_.dispatch(x.matrix(), ids.matrix(), given);
 }
 
-void Exchange::check_rows() const {
+void Exchange::check_rows(const tw_matrix& rows, const int64_t* counts) const {
   const Layer& layer = round_.layer;
-  const tw_matrix& rows = dispatched.rows;
-  const tw_matrix shape = tw_matrix_of(nullptr, layer.dtype, std::ssize(routes_), layer.hidden);
+  const tw_matrix shape = tw_matrix_of(nullptr, layer.dtype, row_count(), layer.hidden);
   require(rows.rows == shape.rows && rows.cols == shape.cols && rows.dtype == shape.dtype,
           "dispatch gave [{}, {}] of {}, not [{}, {}] of {}", rows.rows, rows.cols,
           tw_dtype_name(rows.dtype), shape.rows, shape.cols, tw_dtype_name(shape.dtype));
@@ -111,8 +110,8 @@ void Exchange::check_rows() const {
   for (size_t index = 0; index < local.size(); ++index) {
     const int64_t count =
         std::ssize(std::ranges::equal_range(routes_, local[index], {}, &Route::expert));
-    require(dispatched.counts[index] == count, "expert {} has a count of {}, not {}", local[index],
-            dispatched.counts[index], count);
+    require(counts[index] == count, "expert {} has a count of {}, not {}", local[index],
+            counts[index], count);
   }
 
   for (int64_t row = 0; row < rows.rows; ++row) {
@@ -130,9 +129,13 @@ void Exchange::answer() {
                      place(rank_) == Place::kShared ? &comm_ : nullptr);
     y = answers_.matrix();
   }
-  for (int64_t row = 0; row < y.rows; ++row) {
+  write_answers(y);
+}
+
+void Exchange::write_answers(const tw_matrix& answers) const {
+  for (int64_t row = 0; row < row_count(); ++row) {
     const Route& route = routes_[row];
-    store_row(y, row, round_.answer(round_.batches[route.source][route.token], route.slot));
+    store_row(answers, row, round_.answer(round_.batches[route.source][route.token], route.slot));
   }
 }
 

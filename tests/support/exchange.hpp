@@ -45,10 +45,17 @@ class Exchange {
 
   // The steps of those two.
   void call_dispatch();
-  void check_rows() const;
+  void check_rows() const { check_rows(dispatched.rows, dispatched.counts); }
   void answer();
   void call_combine() const;
   void check_sums() const;
+
+  // For those who make the calls themselves, on copies in a device's memory.
+  [[nodiscard]] int64_t row_count() const { return std::ssize(routes_); }
+  [[nodiscard]] Place place(int rank) const { return style_.places[rank % style_.places.size()]; }
+  void check_rows(const tw_matrix& rows, const int64_t* counts) const;
+  // Fills the first row_count() rows.
+  void write_answers(const tw_matrix& answers) const;
 
   // The arguments and results, for tests that tamper with them.
   Array x;
@@ -60,7 +67,6 @@ class Exchange {
 
  private:
   [[nodiscard]] const std::vector<Token>& batch() const { return round_.batches[rank_]; }
-  [[nodiscard]] Place place(int rank) const { return style_.places[rank % style_.places.size()]; }
   [[nodiscard]] double weight(const Token& token, int64_t slot) const;
 
   const Comm& comm_;
