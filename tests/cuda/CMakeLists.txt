@@ -4,11 +4,9 @@
 if(NOT TARGET tilewire_cuda)
   return()
 endif()
-find_package(CUDAToolkit REQUIRED)
 
 tilewire_add_tests(cuda_test LABEL cuda
   exchange.cpp gpu.cpp graph.cpp jobs.cpp mirror.cpp
   arguments_test.cpp combine_test.cpp communicator_test.cpp failure_test.cpp floats_test.cpp
   graph_test.cpp memory_test.cpp routing_test.cpp sanitized_test.cpp stream_test.cpp)
 target_link_libraries(cuda_test PRIVATE CUDA::cudart_static)
-add_dependencies(cuda_test tilewire_cuda)
