@@ -155,11 +155,15 @@ void expect_blocks_live_with_graph(Gpu& gpu, const Style& style) {
 
 TEST_F(GpuGraph, KeepsItsFreedBlocksUntilItIsDestroyed) {
   run_threads({1, 2}, [](Gpu& gpu) {
-    for (const Place place : kPlaces) {
+    for (const Place place : {Place::kOverRows, Place::kPrivate}) {
       SCOPED_TRACE(fmt::format("place {}", static_cast<int>(place)));
       expect_blocks_live_with_graph(gpu, {.places = {place}});
     }
   });
+}
+
+TEST_F(GpuGraph, KeepsAFreedBufferOfAnswersUntilItIsDestroyed) {
+  run_threads({2}, [](Gpu& gpu) { expect_blocks_live_with_graph(gpu, {{Place::kShared}}); });
 }
 
 }  // namespace

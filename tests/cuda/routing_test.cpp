@@ -131,9 +131,18 @@ TEST_F(GpuRouting, HandlesThousandsOfTokens) {
     const Round narrow({.experts = 256, .hidden = 16, .top_k = 8}, 0, tokens);
     for (const int turn : {0, 1}) expect_correct_on_both_layers(gpu, narrow, path(turn));
 
-    // Megabytes of partial sums, which take several chunks.
     const Layer wide{.experts = 64, .hidden = 2048, .top_k = 2, .dtype = TW_FLOAT16};
     expect_correct_on_both_layers(gpu, Round(wide, 1, gpu.size, 2048 / gpu.size), path(3));
+  });
+}
+
+// With 8 ranks a chunk is under 5 MiB, so rank 0 gets three or more and reuses its first lanes.
+TEST_F(GpuRouting, HandlesPrivateAnswersThatTakeSeveralChunks) {
+  run_threads({8}, [](Gpu& gpu) {
+    const std::vector<int64_t> tokens{650, 0, 3, 300, 1, 0, 9, 2};
+    const Layer layers[] = {
+        {64, 4096, 2, TW_FLOAT32}, {64, 4096, 2, TW_FLOAT32, true}, {64, 8192, 2, TW_FLOAT16}};
+    for (const Layer& layer : layers) expect_correct(gpu, Round(layer, 0, tokens), path(1));
   });
 }
 
