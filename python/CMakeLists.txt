@@ -9,6 +9,7 @@ nanobind_add_module(tilewire_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN til
   ext/arrays.cpp
   ext/communicator.cpp
   ext/copy.cpp
+  ext/device_array.cpp
   ext/dlpack.cpp
   ext/errors.cpp
   ext/expert_parallel.cpp

@@ -1,6 +1,6 @@
 # What a wheel holds besides the Python sources:
 #   tilewire/_core.*.so    the extension
-#   tilewire/_native/      the library, the program, and the shared libraries that they need
+#   tilewire/_native/      the library, its CUDA module, the program, and the libraries they need
 #   <scripts>/tilewire     the program again, for PATH, so that starting it starts no Python
 
 set(native tilewire/_native)
@@ -25,6 +25,9 @@ set_target_properties(tilewire_cli PROPERTIES INSTALL_RPATH "${program_rpath}")
 
 install(TARGETS tilewire_python DESTINATION tilewire)
 install(TARGETS tilewire tilewire_cli DESTINATION ${native})
+if(TARGET tilewire_cuda)
+  install(TARGETS tilewire_cuda DESTINATION ${native})
+endif()
 
 find_program(PATCHELF patchelf REQUIRED)
 install(CODE "

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "communicator.hpp"
+#include "device_array.hpp"
 #include "dlpack.hpp"
 #include "numpy.hpp"
 #include "torch.hpp"
@@ -10,6 +12,11 @@ namespace tilewire::python {
 namespace {
 
 constexpr const char* kTypes = "float16, bfloat16, float32, float64, int32 and int64";
+
+View host_view(nb::handle array, const char* name, Access access, const Place& place) {
+  if (place.gpu != kNoGpu) dlpack::require_device(dlpack::device_from(kNoGpu), place.gpu, name);
+  return numpy::view(array, name, access);
+}
 
 }  // namespace
 
@@ -23,28 +30,32 @@ Family Family::of(nb::handle array) {
   return family;
 }
 
-nb::object Family::wrap(Block block, tw_dtype dtype, Shape shape) const {
-  if (torch_) return torch::wrap(std::move(block), dtype, shape);
-  if (library_) return dlpack::wrap(library_, std::move(block), dtype, shape);
-  return numpy::wrap(std::move(block), numpy::dtype_from(dtype), shape);
+nb::object Family::wrap(const Communicator& comm, Block block, tw_dtype dtype, Shape shape) const {
+  if (torch_) return torch::wrap(std::move(block), dtype, shape, comm.gpu());
+  if (!library_ && !comm.on_gpu()) {
+    return numpy::wrap(std::move(block), numpy::dtype_from(dtype), shape);
+  }
+  nb::object plain = comm.on_gpu() ? device_array(comm, std::move(block), dtype, shape)
+                                   : dlpack::exporter(std::move(block), dtype, shape, kNoGpu);
+  return library_ ? library_.attr("from_dlpack")(plain) : plain;
 }
 
-View view_of(nb::handle array, const char* name, Access access) {
-  if (numpy::is_array(array)) return numpy::view(array, name, access);
-  if (torch::is_tensor(array)) return torch::view(array, name, access);
-  if (nb::hasattr(array, "__dlpack__")) return dlpack::view(array, name, access);
+View view_of(nb::handle array, const char* name, Access access, const Place& place) {
+  if (numpy::is_array(array)) return host_view(array, name, access, place);
+  if (torch::is_tensor(array)) return torch::view(array, name, access, place);
+  if (nb::hasattr(array, "__dlpack__")) return dlpack::view(array, name, access, place);
   if (!PyObject_CheckBuffer(array.ptr())) {
     refuse("{} must be an array (anything with DLPack or the buffer protocol), not {}", name,
            class_of(array));
   }
   nb::object alias = numpy::from_buffer(array);
-  View view = numpy::view(alias, name, access);
+  View view = host_view(alias, name, access, place);
   view.pin = std::move(alias);
   return view;
 }
 
-Matrix::Matrix(nb::handle array, const char* name, Access access) {
-  View view = view_of(array, name, access);
+Matrix::Matrix(nb::handle array, const char* name, const Place& place, Access access) {
+  View view = view_of(array, name, access, place);
   if (view.shape.size() != 2) {
     refuse("{} must have 2 dimensions, but its shape is [{}]", name, fmt::join(view.shape, ", "));
   }

@@ -5,14 +5,19 @@
 
 namespace tilewire::python {
 
+class Communicator;
+
 // The array library that a result is made for.
 class Family {
  public:
-  Family() = default;  // NumPy, which also serves objects that name no library.
+  Family() = default;  // For objects that name no library: NumPy, or on a GPU a DeviceArray.
   static Family of(nb::handle array);
 
-  // A C-contiguous array that owns `block`.
-  [[nodiscard]] nb::object wrap(Block block, tw_dtype dtype, Shape shape) const;
+  [[nodiscard]] bool is_torch() const { return torch_; }
+
+  // A C-contiguous array that owns `block`, which is on the device of `comm`.
+  [[nodiscard]] nb::object wrap(const Communicator& comm, Block block, tw_dtype dtype,
+                                Shape shape) const;
 
  private:
   bool torch_ = false;
@@ -20,16 +25,16 @@ class Family {
 };
 
 // The memory of `array`, not copied. `name` is the argument's, for refusals.
-View view_of(nb::handle array, const char* name, Access access);
+View view_of(nb::handle array, const char* name, Access access, const Place& place = {});
 
 // A two-dimensional argument as the library takes it. Valid while the argument lives.
 class Matrix {
  public:
   Matrix() = default;  // Absent.
-  Matrix(nb::handle array, const char* name, Access access = Access::kRead);
+  Matrix(nb::handle array, const char* name, const Place& place, Access access = Access::kRead);
   explicit Matrix(const tw_matrix& matrix) : matrix_(matrix) {}
-  static Matrix or_none(nb::handle array, const char* name) {
-    return array.is_none() ? Matrix() : Matrix(array, name);
+  static Matrix or_none(nb::handle array, const char* name, const Place& place) {
+    return array.is_none() ? Matrix() : Matrix(array, name, place);
   }
 
   // NULL if absent.

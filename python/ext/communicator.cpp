@@ -4,10 +4,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 
+#include <algorithm>
+#include <bit>
 #include <memory>
 #include <unordered_set>
 
 #include "arrays.hpp"
+#include "device_array.hpp"
 #include "numpy.hpp"
 #include "scalars.hpp"
 #include "torch.hpp"
@@ -33,6 +36,10 @@ tw_status try_close(Comm& comm) {
   }
 }
 
+int gpu_of(const tw_comm_info& info) {
+  return std::string_view(info.device) == "cuda" ? info.device_index : kNoGpu;
+}
+
 void close_all() {
   // close() lets other threads run, so no iterator is kept across it.
   while (!open_communicators().empty()) (*open_communicators().begin())->close();
@@ -55,6 +62,31 @@ auto info_field(const char* name, Field tw_comm_info::* field) {
   };
 }
 
+std::string device(const Communicator& self) {
+  const char* const kind = info_field("device", &tw_comm_info::device)(self);
+  return self.on_gpu() ? fmt::format("{}:{}", kind, self.gpu()) : kind;
+}
+
+void barrier(Communicator& self) {
+  const tw_comm comm = self.handle("barrier");
+  collectively(comm, "barrier", [&] { self.keep_following(); });
+  raise_if_failed(without_gil([&] { return tw_barrier(comm); }));
+}
+
+void synchronize(Communicator& self) {
+  const tw_comm comm = self.handle("synchronize");
+  self.keep_following();
+  raise_if_failed(without_gil([&] { return tw_synchronize(comm); }));
+}
+
+void set_stream(Communicator& self, nb::handle stream) {
+  const uintptr_t address = locally("set_stream", [&] {
+    if (!self.on_gpu()) refuse("only a communicator on a GPU has a stream");
+    return to_integer<uintptr_t>(stream, "stream");
+  });
+  self.set_stream(std::bit_cast<void*>(address));
+}
+
 std::unique_ptr<Communicator> split(const Communicator& self, nb::handle color, nb::handle key) {
   const tw_comm comm = self.handle("split");
   const auto order = collectively(comm, "split", [&] {
@@ -69,12 +101,26 @@ std::unique_ptr<Communicator> split(const Communicator& self, nb::handle color, 
   return part ? std::make_unique<Communicator>(std::move(part)) : nullptr;
 }
 
-nb::object empty(const Communicator& self, nb::handle shape, nb::handle dtype) {
+nb::object empty_on_gpu(Communicator& self, Shape shape, nb::handle dtype) {
+  const tw_dtype type = to_dtype(dtype);
+  const bool is_torch = torch::is_dtype(dtype);
+  // The block may just have been freed, and be in use until the communicator's stream gets here.
+  if (is_torch && !self.closed()) {
+    torch::start_cuda();
+    self.follow_torch();
+  }
+  Block block(self.allocate(shape, tw_dtype_size(type)));
+  return is_torch ? torch::wrap(std::move(block), type, shape, self.gpu())
+                  : device_array(self, std::move(block), type, shape);
+}
+
+nb::object empty(Communicator& self, nb::handle shape, nb::handle dtype) {
   return locally("empty", [&] {
     const std::vector<int64_t> extents = to_shape(shape);
+    if (self.on_gpu()) return empty_on_gpu(self, extents, dtype);
     if (torch::is_dtype(dtype)) {
       const tw_dtype type = to_dtype(dtype);
-      return torch::wrap(Block(self.allocate(extents, tw_dtype_size(type))), type, extents);
+      return torch::wrap(Block(self.allocate(extents, tw_dtype_size(type))), type, extents, kNoGpu);
     }
     const nb::object type = numpy::dtype_from(dtype);
     const int64_t item_bytes = numpy::item_bytes(type);
@@ -91,7 +137,7 @@ std::string repr(const Communicator& self) {
 }  // namespace
 
 Communicator::Communicator(Comm comm)
-    : comm_(std::move(comm)), rank_(comm_.rank()), size_(comm_.size()) {
+    : comm_(std::move(comm)), rank_(comm_.rank()), size_(comm_.size()), gpu_(gpu_of(comm_.info())) {
   open_communicators().insert(this);
 }
 
@@ -117,6 +163,31 @@ void Communicator::close() {
   comm_ = std::move(closing);
   in_flight_.take_over(ending);
   raise_if_failed(status);
+}
+
+void Communicator::set_stream(void* stream) {
+  const tw_comm comm = handle("set_stream");
+  follows_torch_ = false;
+  if (stream_ == stream) return;
+  raise_if_failed(without_gil([&] { return tw_set_stream(comm, stream); }));
+  stream_ = stream;
+}
+
+void Communicator::follow_torch() {
+  set_stream(torch::current_stream(gpu_));
+  follows_torch_ = true;
+}
+
+Place Communicator::place_on_gpu(std::initializer_list<nb::handle> arrays) {
+  const auto needs_a_stream = [](nb::handle array) {
+    return !numpy::is_array(array) && nb::hasattr(array, "__dlpack__");
+  };
+  if (std::ranges::any_of(arrays, torch::is_tensor)) {
+    follow_torch();
+  } else if (!stream_ && std::ranges::any_of(arrays, needs_a_stream)) {
+    set_stream(nullptr);
+  }
+  return {gpu_, stream_.value_or(nullptr)};
 }
 
 Buffer Communicator::allocate(std::span<const int64_t> shape, int64_t item_bytes) const {
@@ -158,8 +229,9 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
           "The longest that any one wait may last, in seconds.")
       .def_prop_ro("threads", info_field("threads", &tw_comm_info::threads),
                    "Threads that share a large batch on this rank, the caller's included.")
-      .def_prop_ro("device", info_field("device", &tw_comm_info::device),
-                   R"(What runs the kernels: "cpu" or "sim".)")
+      .def_prop_ro("device", device, "What runs the kernels: 'cpu', 'sim', 'cuda:0' and so on.")
+      .def_prop_ro("sms", info_field("sms", &tw_comm_info::sms),
+                   "The most SMs that a kernel of this rank uses on its GPU; otherwise 0.")
       .def_prop_ro("used_bytes", info_field("used_bytes", &tw_comm_info::used_bytes),
                    "This rank's shared memory in live results, windows, plans and staging.")
       .def_prop_ro("cached_bytes", info_field("cached_bytes", &tw_comm_info::cached_bytes),
@@ -169,18 +241,23 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
       .def("abort", plain_call("abort", tw_abort),
            "Break the communicator, from any thread: calls fail on every rank.")
       .def("check", plain_call("check", tw_check),
-           "Raise what the next call would if the communicator is broken. Does not wait.")
+           "Raise what the next call would if the communicator is broken. Waits for no call.")
+      .def("synchronize", synchronize,
+           "Wait for this rank's calls on its GPU, if any, then check().")
+      .def("set_stream", set_stream, "stream"_a.none(),
+           "Put later calls on the cudaStream_t with this address, behind the earlier ones.\n\n"
+           "Calls on torch tensors need none of this: they go on torch's current stream.")
       .def("trim", plain_call("trim", tw_trim), "Give the cached shared memory back to the system.")
       .def("empty", empty, "shape"_a.none(), "dtype"_a.none(),
            "An uninitialised array that peers on this host read directly. Not collective.\n\n"
-           "It is a torch tensor if dtype is a torch type, and a NumPy array otherwise.")
+           "It is a torch tensor if dtype is a torch type. Otherwise it is a NumPy array or,\n"
+           "on a GPU, a DeviceArray.")
       .def("close", &Communicator::close,
            "Finish this rank's copies and leave, waiting for no peer. Results stay valid.")
       .def("__enter__", [](nb::handle_t<Communicator> self) { return nb::borrow(self); })
       .def("__exit__", [](Communicator& self, const nb::args&) { self.close(); })
       .def("__repr__", repr);
-  def_collective(type, "barrier", "", "Collective: return once every rank has called it.",
-                 plain_call("barrier", tw_barrier));
+  def_collective(type, "barrier", "", "Collective: return once every rank has called it.", barrier);
   def_collective(type, "split", "color, key=0",
                  "Collective: ranks of one color form a new communicator, ordered by key.\n\n"
                  "A color that is negative or None joins none and gives None.",

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
+#include <optional>
 #include <span>
 
 #include "errors.hpp"
 #include "in_flight.hpp"
+#include "memory.hpp"
 
 namespace tilewire::python {
 
@@ -25,6 +28,23 @@ class Communicator {
   void close();
   [[nodiscard]] InFlight& in_flight() { return in_flight_; }
 
+  [[nodiscard]] int gpu() const { return gpu_; }
+  [[nodiscard]] bool on_gpu() const { return gpu_ != kNoGpu; }
+
+  // Readies a call on `arrays`. On a GPU it goes on torch's current stream if any is a tensor, and
+  // otherwise on the stream of the call before it.
+  [[nodiscard]] Place place_for(std::initializer_list<nb::handle> arrays) {
+    return on_gpu() ? place_on_gpu(arrays) : Place{};
+  }
+  // Both put the later calls on a stream, behind the earlier ones.
+  void set_stream(void* stream);
+  void follow_torch();
+  // Readies a call without arrays, which follows torch if the call before it did. A graph may have
+  // been replayed on another stream than it was captured on.
+  void keep_following() {
+    if (follows_torch_) follow_torch();
+  }
+
   // Shared memory for a C-contiguous array.
   [[nodiscard]] Buffer allocate(std::span<const int64_t> shape, int64_t item_bytes) const;
 
@@ -35,9 +55,14 @@ class Communicator {
   [[nodiscard]] const Communicator& communicator() const { return *this; }
 
  private:
+  Place place_on_gpu(std::initializer_list<nb::handle> arrays);
+
   Comm comm_;
   int rank_;
   int size_;
+  int gpu_;
+  std::optional<void*> stream_;  // The last one given to the library.
+  bool follows_torch_ = false;
   InFlight in_flight_;
 };
 

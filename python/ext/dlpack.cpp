@@ -1,9 +1,16 @@
 #include "dlpack.hpp"
 
+#include <bit>
 #include <memory>
+
+#include "scalars.hpp"
 
 namespace tilewire::python::dlpack {
 namespace {
+
+// The protocol's numbers for streams. Any other is a cudaStream_t.
+constexpr intptr_t kUnordered = -1;
+constexpr intptr_t kDefaultStream = 1;
 
 tw_dtype library_dtype(nb::dlpack::dtype type) {
   for (int candidate = TW_FLOAT16; candidate <= TW_INT64; ++candidate) {
@@ -13,15 +20,35 @@ tw_dtype library_dtype(nb::dlpack::dtype type) {
   return {};
 }
 
-nb::object capsule_of(nb::handle array) {
+bool is_host(nb::dlpack::device device) {
+  const int type = device.device_type;
+  return type == nb::device::cpu::value || type == nb::device::cuda_host::value ||
+         type == nb::device::rocm_host::value;
+}
+
+// `keywords` are those that every version of the protocol knows.
+template <class... Keywords>
+nb::object ask_for_capsule(nb::handle array, const Keywords&... keywords) {
   const nb::object method = array.attr("__dlpack__");
   try {
     const nb::tuple version = nb::make_tuple(nb::dlpack::major_version, nb::dlpack::minor_version);
-    return method(nb::arg("max_version") = version, nb::arg("copy") = false);
+    return method(Keywords(keywords)..., nb::arg("max_version") = version, nb::arg("copy") = false);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    return method();  // Before DLPack 1.0 there were no such keywords, and no copies.
+    return method(Keywords(keywords)...);  // Before DLPack 1.0 there were no copies.
   }
+}
+
+nb::object capsule_of(nb::handle array, const char* name, const Place& place) {
+  if (place.gpu == kNoGpu) return ask_for_capsule(array);
+  // Asked first, since an array on another device would only complain about the stream.
+  const nb::object device = array.attr("__dlpack_device__")();
+  require_device({to_integer<int32_t>(device[0], "a DLPack device type"),
+                  to_integer<int32_t>(device[1], "a DLPack device index")},
+                 place.gpu, name);
+  const intptr_t stream =
+      place.stream == nullptr ? kDefaultStream : reinterpret_cast<intptr_t>(place.stream);
+  return ask_for_capsule(array, nb::arg("stream") = stream);
 }
 
 }  // namespace
@@ -34,12 +61,39 @@ nb::dlpack::dtype dtype_from(tw_dtype dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(tw_dtype_size(dtype) * 8), 1};
 }
 
-View view(const nb::dlpack::dltensor& tensor, const char* name) {
-  const int device = tensor.device.device_type;
-  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value &&
-      device != nb::device::rocm_host::value) {
-    refuse("{} is not in the CPU's memory (its DLPack device type is {})", name, device);
+void require_device(nb::dlpack::device device, int gpu, const char* name) {
+  const bool is_cuda = device.device_type == nb::device::cuda::value;
+  if (gpu == kNoGpu) {
+    if (is_host(device)) return;
+    if (is_cuda) {
+      refuse("{0} is not in the CPU's memory but on cuda:{1}, which takes init(device='cuda:{1}')",
+             name, device.device_id);
+    }
+    refuse("{} is not in the CPU's memory (its DLPack device type is {})", name,
+           device.device_type);
   }
+  if (is_cuda && device.device_id == gpu) return;
+  std::string where = fmt::format("on a device of DLPack type {}", device.device_type);
+  if (is_host(device)) where = "in the CPU's memory";
+  if (is_cuda) where = fmt::format("on cuda:{}", device.device_id);
+  refuse("{} is {}, but the communicator is on cuda:{}; move it there", name, where, gpu);
+}
+
+nb::dlpack::device device_from(int gpu) {
+  if (gpu == kNoGpu) return {nb::device::cpu::value, 0};
+  return {nb::device::cuda::value, gpu};
+}
+
+std::optional<void*> stream_from(nb::handle number) {
+  const intptr_t stream = number.is_none() ? kDefaultStream
+                                           : integer_in(number, "stream", kUnordered,
+                                                        std::numeric_limits<intptr_t>::max());
+  if (stream == kUnordered) return std::nullopt;
+  return stream == kDefaultStream ? nullptr : std::bit_cast<void*>(stream);
+}
+
+View view(const nb::dlpack::dltensor& tensor, const char* name, int gpu) {
+  require_device(tensor.device, gpu, name);
   const int64_t bits = int64_t{tensor.dtype.bits} * tensor.dtype.lanes;
   if (bits % 8 != 0) refuse("{} has items of {} bits, which are not whole bytes", name, bits);
   View result{.data = tensor.data,
@@ -57,9 +111,9 @@ View view(const nb::dlpack::dltensor& tensor, const char* name) {
   return result;
 }
 
-View view(nb::handle array, const char* name, Access access) {
+View view(nb::handle array, const char* name, Access access, const Place& place) {
   using Imported = nb::ndarray<nb::ro>;
-  const nb::object capsule = capsule_of(array);
+  const nb::object capsule = capsule_of(array, name, place);
   auto imported = std::make_unique<Imported>();
   if (access == Access::kWrite) {
     nb::ndarray<> writable;
@@ -76,19 +130,20 @@ View view(nb::handle array, const char* name, Access access) {
                       .shape = const_cast<int64_t*>(imported->shape_ptr()),
                       .strides = const_cast<int64_t*>(imported->stride_ptr()),
                       .byte_offset = imported->byte_offset()},
-                     name);
+                     name, place.gpu);
   result.pin = nb::capsule(imported.release(),
                            [](void* held) noexcept { delete static_cast<Imported*>(held); });
   return result;
 }
 
-nb::object wrap(nb::handle library, Block block, tw_dtype dtype, Shape shape) {
+nb::object exporter(Block block, tw_dtype dtype, Shape shape, int gpu) {
   const std::vector<size_t> extents(shape.begin(), shape.end());
   void* const data = block.data();
-  nb::ndarray<nb::array_api, nb::device::cpu> exported(data, extents.size(), extents.data(),
-                                                       std::move(block).into_owner(), nullptr,
-                                                       dtype_from(dtype));
-  return library.attr("from_dlpack")(exported.cast(nb::rv_policy::reference));
+  const nb::dlpack::device device = device_from(gpu);
+  nb::ndarray<nb::array_api> exported(data, extents.size(), extents.data(),
+                                      std::move(block).into_owner(), nullptr, dtype_from(dtype),
+                                      device.device_type, device.device_id);
+  return exported.cast(nb::rv_policy::reference);
 }
 
 }  // namespace tilewire::python::dlpack

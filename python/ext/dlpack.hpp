@@ -3,19 +3,31 @@
 
 #include <nanobind/ndarray.h>
 
+#include <optional>
+
 #include "memory.hpp"
 
 namespace tilewire::python::dlpack {
 
 nb::dlpack::dtype dtype_from(tw_dtype dtype);
 
-// Refuses a tensor that is not in the CPU's memory. The view has no pin.
-View view(const nb::dlpack::dltensor& tensor, const char* name);
+// Refuses an array on `device`, unless that is the memory of `gpu`.
+void require_device(nb::dlpack::device device, int gpu, const char* name);
 
-// Asks `array.__dlpack__` for its memory, never for a copy.
-View view(nb::handle array, const char* name, Access access);
+// The CPU for kNoGpu.
+nb::dlpack::device device_from(int gpu);
 
-// A C-contiguous array that owns `block`, made by `library.from_dlpack`.
-nb::object wrap(nb::handle library, Block block, tw_dtype dtype, Shape shape);
+// The cudaStream_t that the `stream` of __dlpack__ names; nothing if it asks for no ordering.
+std::optional<void*> stream_from(nb::handle number);
+
+// Refuses a tensor that is not in the memory of `gpu`. The view has no pin.
+View view(const nb::dlpack::dltensor& tensor, const char* name, int gpu);
+
+// Asks `array.__dlpack__` for its memory, never for a copy. On a GPU, the array's library makes the
+// place's stream wait for what it has enqueued.
+View view(nb::handle array, const char* name, Access access, const Place& place);
+
+// A C-contiguous array that owns `block`, for a from_dlpack. It orders no streams.
+nb::object exporter(Block block, tw_dtype dtype, Shape shape, int gpu);
 
 }  // namespace tilewire::python::dlpack

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include <array>
+#include <memory>
 
 #include "arrays.hpp"
 #include "bindings.hpp"
@@ -14,11 +15,16 @@ namespace {
 
 using nb::literals::operator""_a;
 
+using Plan = Owned<tw_plan, tw_plan_destroy>;
+
 struct PyDispatched {
   nb::object rows;  // Null once taken.
   nb::object counts;
-  Owned<tw_plan, tw_plan_destroy> plan;
+  Plan own_plan;
+  std::shared_ptr<Plan> shared_plan;  // On a GPU, where `counts` lie in the plan.
   int64_t tokens = 0;
+
+  [[nodiscard]] tw_plan plan() const { return (shared_plan ? *shared_plan : own_plan).handle(); }
 
   [[nodiscard]] nb::object get_rows() const {
     if (!rows) refuse("rows: take_rows() has taken them from this dispatch");
@@ -42,7 +48,8 @@ tw_wire to_wire(nb::handle wire) {
 std::vector<int32_t> to_placement(nb::handle given, int64_t num_experts) {
   nb::object placement = nb::borrow(given);
   if (torch::is_tensor(placement)) {
-    torch::view(placement, "placement", Access::kRead);  // Refuses one that cannot be read.
+    if (placement.attr("is_cuda").is(Py_True)) placement = placement.attr("cpu")();
+    torch::view(placement, "placement", Access::kRead, {});  // Refuses one that cannot be read.
     placement = placement.attr("tolist")();
   }
   // A mapping would iterate over its keys.
@@ -114,8 +121,9 @@ class PyExpertParallel {
     };
     const tw_comm comm = comm_->handle("dispatch");
     const Arguments in = collectively(comm, "dispatch", [&] {
-      return Arguments{Matrix(x, "x"), Matrix(expert_ids, "expert_ids"),
-                       Matrix::or_none(weights, "weights"), Family::of(x)};
+      const Place place = comm_->place_for({x, expert_ids, weights});
+      return Arguments{Matrix(x, "x", place), Matrix(expert_ids, "expert_ids", place),
+                       Matrix::or_none(weights, "weights", place), Family::of(x)};
     });
 
     tw_dispatched made{};
@@ -124,15 +132,14 @@ class PyExpertParallel {
                          &made);
     });
     Block rows(Buffer(made.buffer, made.rows.data));
-    decltype(PyDispatched::plan) plan(made.plan);
+    PyDispatched d{{}, {}, Plan(made.plan), {}, in.x.get()->rows};
     raise_if_failed(status);
 
-    // The counts are copied, so that they hold nothing alive and writing to them harms no plan.
-    return {
-        in.family.wrap(std::move(rows), options_.dtype, std::array{made.rows.rows, made.rows.cols}),
-        in.family.wrap(Block({made.counts, local_experts_.size()}), TW_INT64,
-                       std::array{std::ssize(local_experts_)}),
-        std::move(plan), in.x.get()->rows};
+    d.rows = in.family.wrap(*comm_, std::move(rows), options_.dtype,
+                            std::array{made.rows.rows, made.rows.cols});
+    d.counts = in.family.wrap(*comm_, counts_of(d, made.counts), TW_INT64,
+                              std::array{std::ssize(local_experts_)});
+    return d;
   }
 
   [[nodiscard]] nb::object combine(nb::handle y, nb::handle dispatched, nb::handle weights,
@@ -140,7 +147,8 @@ class PyExpertParallel {
     struct Arguments {
       Matrix y, weights, out;
       tw_plan plan{};
-      Buffer result;  // With `family`: only if the caller gave no `out`.
+      nb::object filled;  // The array of `out`, unless that is still to be made of these two.
+      Buffer result;
       Family family;
     };
     const tw_comm comm = comm_->handle("combine");
@@ -149,16 +157,29 @@ class PyExpertParallel {
       if (!nb::try_cast(dispatched, d, false) || d == nullptr) {
         refuse("d must be what dispatch returned, not {}", class_of(dispatched));
       }
-      Arguments read{
-          Matrix(y, "y"), Matrix::or_none(weights, "weights"), {}, d->plan.handle(), {}, {}};
-      if (out.is_none()) {
-        read.family = Family::of(y);
+      const Place place = comm_->place_for({y, weights, out});
+      Arguments read{Matrix(y, "y", place),
+                     Matrix::or_none(weights, "weights", place),
+                     {},
+                     d->plan(),
+                     {},
+                     {},
+                     {}};
+      if (!out.is_none()) {
+        read.filled = nb::borrow(out);
+        read.out = Matrix(out, "out", place, Access::kWrite);
+        return read;
+      }
+      read.family = Family::of(y);
+      if (comm_->on_gpu() && read.family.is_torch()) {
+        // No peer reads it, and the shared memory of a GPU cannot grow.
+        read.filled = torch::empty_like(y, d->tokens, options_.hidden);
+        read.out = Matrix(read.filled, "out", place);
+      } else {
         read.result =
             comm_->allocate(std::array{d->tokens, options_.hidden}, tw_dtype_size(options_.dtype));
         read.out =
             Matrix(tw_matrix_of(read.result.data(), options_.dtype, d->tokens, options_.hidden));
-      } else {
-        read.out = Matrix(out, "out", Access::kWrite);
       }
       return read;
     });
@@ -166,14 +187,22 @@ class PyExpertParallel {
     raise_if_failed(without_gil([&] {
       return tw_combine(comm, ep_.handle(), in.plan, in.y.get(), in.weights.get(), in.out.get());
     }));
-    if (!out.is_none()) return nb::borrow(out);
-    return in.family.wrap(Block(std::move(in.result)), options_.dtype,
+    if (in.filled) return std::move(in.filled);
+    return in.family.wrap(*comm_, Block(std::move(in.result)), options_.dtype,
                           std::array{in.out.get()->rows, options_.hidden});
   }
 
  private:
+  // A CPU's counts are copied, so that they hold nothing alive and writing to them harms no plan.
+  // On a GPU that would take another launch.
+  Block counts_of(PyDispatched& d, const int64_t* counts) const {
+    if (!comm_->on_gpu()) return Block({counts, local_experts_.size()});
+    d.shared_plan = std::make_shared<Plan>(std::move(d.own_plan));
+    return {d.shared_plan, const_cast<int64_t*>(counts)};
+  }
+
   nb::object comm_object_;  // Keeps `comm_` alive.
-  const Communicator* comm_ = nullptr;
+  Communicator* comm_ = nullptr;
   tw_ep_options options_ = sized<tw_ep_options>();
   Owned<tw_ep, tw_ep_destroy> ep_;
   std::span<const int32_t> local_experts_;  // Owned by `ep_`.

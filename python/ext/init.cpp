@@ -1,6 +1,7 @@
-// tilewire.init and tilewire.unique_id.
+// tilewire.init, and what a program asks before it: unique_id and describe_cuda.
 #include <nanobind/stl/unique_ptr.h>
 
+#include <climits>
 #include <cstring>
 #include <exception>
 #include <memory>
@@ -59,14 +60,35 @@ struct Gatherer {
   }
 };
 
+std::string to_device(nb::handle device) {
+  if (!nb::isinstance<nb::str>(device) && std::string_view(class_of(device)) != "torch.device") {
+    refuse("device must be a name such as 'cpu' or 'cuda:0', not {}", class_of(device));
+  }
+  std::string name = text_of(device);
+  if (name.find('\0') != std::string::npos) refuse("device has a null character");
+  return name;
+}
+
 std::unique_ptr<Communicator> join(nb::handle timeout, nb::handle rank, nb::handle size,
-                                   nb::handle unique_id, nb::handle all_gather) {
+                                   nb::handle unique_id, nb::handle all_gather, nb::handle device,
+                                   nb::handle max_sms, nb::handle memory_limit) {
   auto options = sized<tw_init_options>();
   tw_unique_id id{};
   Gatherer gatherer;
+  std::string device_name;
   locally("init", [&] {
     options.timeout_ms = to_timeout_ms(timeout);
     answer_signals(options);
+    if (!device.is_none()) {
+      device_name = to_device(device);
+      options.device = device_name.c_str();
+    }
+    if (!max_sms.is_none()) {
+      options.max_sms = static_cast<int>(integer_in(max_sms, "max_sms", 1, INT_MAX));
+    }
+    if (!memory_limit.is_none()) {
+      options.memory_limit = integer_in(memory_limit, "memory_limit", 1, INT64_MAX);
+    }
     if (unique_id.is_none() && all_gather.is_none()) {
       if (rank.is_none() && size.is_none()) return;
       refuse("rank and size need unique_id or all_gather; without them the launcher decides");
@@ -97,14 +119,29 @@ std::unique_ptr<Communicator> join(nb::handle timeout, nb::handle rank, nb::hand
   return std::make_unique<Communicator>(std::move(comm));
 }
 
+nb::tuple usable_gpus() {
+  auto info = sized<tw_cuda_info>();
+  raise_if_failed(without_gil([&] { return tw_describe_cuda(&info); }));
+  // The text may quote a path, or have been cut inside a character.
+  return nb::make_tuple(info.devices, nb::bytes(info.text).attr("decode")("utf-8", "replace"));
+}
+
 }  // namespace
 
 void bind_init(nb::module_& module) {
-  module.def("init", join, "timeout"_a = nb::none(), nb::kw_only(), "rank"_a = nb::none(),
-             "size"_a = nb::none(), "unique_id"_a = nb::none(), "all_gather"_a = nb::none(),
-             "Collective: join the ranks that the launcher started; alone, a world of one.\n\n"
-             "timeout bounds every wait, in seconds. Without a launcher, give rank, size and\n"
-             "either unique_id or all_gather, a function from bytes to every rank's bytes.");
+  module.def(
+      "init", join, "timeout"_a = nb::none(), nb::kw_only(), "rank"_a = nb::none(),
+      "size"_a = nb::none(), "unique_id"_a = nb::none(), "all_gather"_a = nb::none(),
+      "device"_a = nb::none(), "max_sms"_a = nb::none(), "memory_limit"_a = nb::none(),
+      "Collective: join the ranks that the launcher started; alone, a world of one.\n\n"
+      "timeout bounds every wait, in seconds. Without a launcher, give rank, size and\n"
+      "either unique_id or all_gather, a function from bytes to every rank's bytes.\n\n"
+      "device is 'cpu', 'sim', 'cuda' or 'cuda:N'. max_sms caps the SMs that a kernel\n"
+      "uses. memory_limit is this rank's shared memory in bytes, which a GPU takes at once.");
+  module.def(
+      "describe_cuda", usable_gpus,
+      "How many GPUs this process can use, and the first one's name or why there is none.\n\n"
+      "Loads the CUDA driver, after which a forked child cannot use it.");
   module.def(
       "unique_id",
       [] {

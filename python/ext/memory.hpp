@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -14,6 +15,15 @@ namespace tilewire::python {
 using Shape = std::span<const int64_t>;
 
 enum class Access { kRead, kWrite };
+
+// A GPU's index, or this for the CPU.
+constexpr int kNoGpu = -1;
+
+// Where a call runs, and so where its arrays must be.
+struct Place {
+  int gpu = kNoGpu;
+  void* stream = nullptr;  // A cudaStream_t.
+};
 
 // An argument of any array library. `shape` and `strides` point into the array, so they hold only
 // until other Python code runs.
@@ -47,10 +57,15 @@ struct View {
 class Block {
  public:
   explicit Block(Buffer shared) : shared_(std::move(shared)) {}
+  // Memory that lives as long as `owner`.
+  Block(const std::shared_ptr<void>& owner, void* data) : borrowed_(owner, data) {}
   // A private copy of `values`.
   explicit Block(std::span<const int64_t> values) : copy_(values.begin(), values.end()) {}
 
-  [[nodiscard]] void* data() { return shared_ ? shared_.data() : copy_.data(); }
+  [[nodiscard]] void* data() {
+    if (shared_) return shared_.data();
+    return borrowed_ ? borrowed_.get() : copy_.data();
+  }
 
   // Moves this block into a Python object.
   [[nodiscard]] nb::capsule into_owner() && {
@@ -60,6 +75,7 @@ class Block {
 
  private:
   Buffer shared_;
+  std::shared_ptr<void> borrowed_;
   std::vector<int64_t> copy_;
 };
 

@@ -1,4 +1,5 @@
 #include "bindings.hpp"
+#include "device_array.hpp"
 #include "numpy.hpp"
 
 NB_MODULE(_core, module) {
@@ -10,13 +11,14 @@ NB_MODULE(_core, module) {
   python::bind_errors();
 
   auto communicator = python::bind_communicator(module);
+  python::bind_device_array(module);
   python::bind_copies(module, communicator);
   python::bind_window(module, communicator);
   python::bind_expert_parallel(module);
   python::bind_scheduler(module);
   python::bind_init(module);
   for (const char* name : {"Communicator", "Window", "Region", "Event", "ExpertParallel",
-                           "Dispatched", "Scheduler", "Task"}) {
+                           "Dispatched", "DeviceArray", "Scheduler", "Task"}) {
     module.attr(name).attr("__module__") = "tilewire";
   }
   module.attr("__version__") = tw_version();

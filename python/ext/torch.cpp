@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "dlpack.hpp"
 
@@ -27,6 +28,7 @@ struct ExchangeTable {
   void* export_managed;
   int (*import_managed)(ManagedTensor* owned, void** object);
   int (*export_borrowed)(void* object, nb::dlpack::dltensor* tensor);
+  int (*current_stream)(int32_t device_type, int32_t device_id, void** stream);
 };
 
 // Looked up once and never released.
@@ -37,6 +39,7 @@ struct Torch {
   nb::handle requires_grad;   // Tensor's descriptor.
   nb::handle is_neg;          // Tensor's method.
   nb::handle storage_offset;  // Likewise.
+  nb::handle new_empty;       // Likewise.
   nb::handle is_grad_enabled;
   nb::handle increment_version;
   std::array<nb::handle, TW_INT64 + 1> dtypes;  // By tw_dtype.
@@ -71,6 +74,7 @@ bool find_torch() {
   found.requires_grad = keep(found.tensor_type.attr("requires_grad"));
   found.is_neg = keep(found.tensor_type.attr("is_neg"));
   found.storage_offset = keep(found.tensor_type.attr("storage_offset"));
+  found.new_empty = keep(found.tensor_type.attr("new_empty"));
   found.is_grad_enabled = keep(module.attr("is_grad_enabled"));
   found.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
   for (int dtype = TW_FLOAT16; dtype <= TW_INT64; ++dtype) {
@@ -94,17 +98,19 @@ bool requires_grad(nb::handle tensor) {
   return value.is(Py_True);
 }
 
-View exported_view(nb::handle tensor, bool tracked, const char* name, Access access) {
+View exported_view(nb::handle tensor, bool tracked, const char* name, Access access,
+                   const Place& place) {
   try {
     if (loaded.exchange == nullptr) {
-      return dlpack::view(tracked ? tensor.attr("detach")() : tensor, name, access);
+      return dlpack::view(tracked ? tensor.attr("detach")() : tensor, name, access, place);
     }
     nb::dlpack::dltensor borrowed;
     if (loaded.exchange->export_borrowed(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
-    return dlpack::view(borrowed, name);
+    return dlpack::view(borrowed, name, place.gpu);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    refuse("{} must be a dense tensor on the CPU, but has layout {} and device {} ({})", name,
+    refuse("{} must be a dense tensor on {}, but has layout {} and device {} ({})", name,
+           place.gpu == kNoGpu ? "the CPU" : fmt::format("cuda:{}", place.gpu),
            text_of(tensor.attr("layout")), text_of(tensor.attr("device")), summary_of(error));
   }
 }
@@ -131,7 +137,7 @@ bool is_tensor(nb::handle object) { return find_torch() && is_a(object, loaded.t
 
 bool is_dtype(nb::handle object) { return find_torch() && is_a(object, loaded.dtype_type); }
 
-View view(nb::handle tensor, const char* name, Access access) {
+View view(nb::handle tensor, const char* name, Access access, const Place& place) {
   constexpr const char* kHook = "__torch_dispatch__";
   if (!tensor.type().is(loaded.tensor_type) &&
       !tensor.type().attr(kHook).is(loaded.tensor_type.attr(kHook))) {
@@ -150,7 +156,7 @@ View view(nb::handle tensor, const char* name, Access access) {
   // Autograd must learn of the write, in case it has saved this tensor for a backward pass.
   if (access == Access::kWrite) loaded.increment_version(tensor);
 
-  View result = exported_view(tensor, tracked, name, access);
+  View result = exported_view(tensor, tracked, name, access, place);
   // Complex types are foreign to the library, so its own types are spared the question.
   if (result.dtype == tw_dtype{} && tensor.attr("is_conj")().is(Py_True)) {
     refuse("{0} has its conjugate bit set; pass {0}.resolve_conj()", name);
@@ -166,9 +172,10 @@ tw_dtype library_dtype(nb::handle dtype) {
   return {};
 }
 
-nb::object wrap(Block block, tw_dtype dtype, Shape shape) {
-  if (loaded.exchange == nullptr)
-    return dlpack::wrap(loaded.module, std::move(block), dtype, shape);
+nb::object wrap(Block block, tw_dtype dtype, Shape shape, int gpu) {
+  if (loaded.exchange == nullptr) {
+    return loaded.module.attr("from_dlpack")(dlpack::exporter(std::move(block), dtype, shape, gpu));
+  }
 
   const size_t ndim = shape.size();
   std::vector<int64_t> numbers(2 * ndim);
@@ -183,7 +190,7 @@ nb::object wrap(Block block, tw_dtype dtype, Shape shape) {
   managed.context = exported;
   managed.deleter = [](ManagedTensor* self) { delete static_cast<Exported*>(self->context); };
   managed.tensor = {.data = exported->block.data(),
-                    .device = {nb::device::cpu::value, 0},
+                    .device = dlpack::device_from(gpu),
                     .ndim = static_cast<int32_t>(ndim),
                     .dtype = dlpack::dtype_from(dtype),
                     .shape = exported->shape_and_strides.data(),
@@ -192,6 +199,29 @@ nb::object wrap(Block block, tw_dtype dtype, Shape shape) {
   // torch owns `exported` from here, whatever it returns.
   if (loaded.exchange->import_managed(&managed, &tensor) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(tensor));
+}
+
+nb::object empty_like(nb::handle tensor, int64_t rows, int64_t cols) {
+  try {
+    return loaded.new_empty(tensor, nb::make_tuple(rows, cols));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(loaded.module.attr("cuda").attr("OutOfMemoryError"))) throw;
+    throw Error(TW_OUT_OF_MEMORY, summary_of(error).c_str(), -1);
+  }
+}
+
+void start_cuda() { loaded.module.attr("cuda").attr("init")(); }
+
+void* current_stream(int gpu) {
+  if (loaded.exchange == nullptr) {
+    const nb::object stream = loaded.module.attr("cuda").attr("current_stream")(gpu);
+    return std::bit_cast<void*>(nb::cast<uintptr_t>(stream.attr("cuda_stream")));
+  }
+  void* stream = nullptr;
+  if (loaded.exchange->current_stream(nb::device::cuda::value, gpu, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
 }
 
 }  // namespace tilewire::python::torch

@@ -13,12 +13,21 @@ bool is_dtype(nb::handle object);
 // The rest needs one of the above to have been true.
 
 // Refuses a tensor whose memory is not its value, or whose gradient would be lost.
-View view(nb::handle tensor, const char* name, Access access);
+View view(nb::handle tensor, const char* name, Access access, const Place& place);
 
 // Zero for a type that the library does not compute with.
 tw_dtype library_dtype(nb::handle dtype);
 
 // A contiguous tensor that owns `block`.
-nb::object wrap(Block block, tw_dtype dtype, Shape shape);
+nb::object wrap(Block block, tw_dtype dtype, Shape shape, int gpu);
+
+// An uninitialised matrix from torch's own allocator, with the type and the device of `tensor`.
+nb::object empty_like(nb::handle tensor, int64_t rows, int64_t cols);
+
+// Starts torch's CUDA state, as making a tensor on a GPU would.
+void start_cuda();
+
+// This thread's current cudaStream_t on `gpu`.
+void* current_stream(int gpu);
 
 }  // namespace tilewire::python::torch

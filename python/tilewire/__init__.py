@@ -8,6 +8,7 @@ with tilewire.init() as comm:
 
 from ._core import (
     Communicator,
+    DeviceArray,
     Dispatched,
     Event,
     ExpertParallel,
@@ -17,6 +18,7 @@ from ._core import (
     Window,
     __version__,
     defer,
+    describe_cuda,
     init,
     unique_id,
 )
@@ -35,6 +37,7 @@ from ._errors import (
 __all__ = [
     "Aborted",
     "Communicator",
+    "DeviceArray",
     "DeviceFault",
     "Dispatched",
     "Error",
@@ -52,6 +55,7 @@ __all__ = [
     "Window",
     "__version__",
     "defer",
+    "describe_cuda",
     "init",
     "unique_id",
 ]
