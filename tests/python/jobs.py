@@ -23,6 +23,17 @@ HANG_SECONDS = 100
 fork = multiprocessing.get_context("fork")
 
 
+def need_gpu():
+    """Skips a test, or a whole module, unless tilewire and torch can both use a GPU."""
+    # Ranks that are threads need a hardware queue each. The driver reads this as it starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    count, reason = tw.describe_cuda()
+    if count == 0:
+        pytest.skip(f"needs a GPU: {reason}", allow_module_level=True)
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a torch that can use the GPU", allow_module_level=True)
+
+
 class Job:
     """One forked process for each rank, running `body(rank)`. They live until the job ends."""
 

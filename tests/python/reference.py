@@ -87,18 +87,22 @@ class Round:
         assert_same_bits(as_numpy(d.counts, kind), self.counts)
         assert_same_bits(as_numpy(d.rows, kind), self.rows)
 
-    def check_out(self, out, kind="numpy", weights=None):
-        out = as_numpy(out, kind)
+    def exact_out(self, weights=None):
+        """The result in float64, and how far rounding may take each element from it."""
         x, ids = self.own.x, self.own.ids
         weights = np.where(ids >= 0, self.own.weights if weights is None else weights, 0)
         terms = answer(x[:, None], ids).astype(np.float64) * weights.astype(np.float64)[..., None]
-        assert (out.dtype, out.shape) == (x.dtype, x.shape)
         # Half a unit each for the partial sums and the result, and FP32's error for each term.
         info = ml_dtypes.finfo(x.dtype)
         relative = float(info.eps) + (self.ep.top_k + 1) * 2.0**-24
         absolute = float(info.smallest_subnormal) * self.ep.comm.size
-        error = np.abs(out.astype(np.float64) - terms.sum(axis=1))
-        assert np.all(error <= relative * np.abs(terms).sum(axis=1) + absolute)
+        return terms.sum(axis=1), relative * np.abs(terms).sum(axis=1) + absolute
+
+    def check_out(self, out, kind="numpy", weights=None):
+        out = as_numpy(out, kind)
+        assert (out.dtype, out.shape) == (self.own.x.dtype, self.own.x.shape)
+        exact, bound = self.exact_out(weights)
+        assert np.all(np.abs(out.astype(np.float64) - exact) <= bound)
 
     def dispatch(self, kind="numpy"):
         d = self.ep.dispatch(*self.own.arguments(kind))

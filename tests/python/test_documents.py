@@ -6,7 +6,9 @@ import re
 import pytest
 
 import tilewire as tw
-from jobs import ROOT, launched, run
+from jobs import ROOT, launched, need_gpu, run
+
+ON_GPU = 'device="cuda'
 
 
 def programs():
@@ -15,11 +17,13 @@ def programs():
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]):
         blocks = re.findall(r"^```python\n(.*?)^```$", path.read_text(), re.MULTILINE | re.DOTALL)
         for number, block in enumerate(blocks, 1):
-            yield pytest.param(block, id=f"{path.name}-{number}")
+            yield pytest.param(block, id=f"{path.name}-{number}{'-cuda' * (ON_GPU in block)}")
 
 
 @pytest.mark.parametrize("source", list(programs()))
 def test_program_runs_on_two_ranks(source, tmp_path):
+    if ON_GPU in source:
+        need_gpu()
     if "import torch" in source:
         pytest.importorskip("torch")
     (tmp_path / "program.py").write_text(source)
