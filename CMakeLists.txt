@@ -18,6 +18,7 @@ set(TILEWIRE_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,u
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(src)
 if(TILEWIRE_CLI)

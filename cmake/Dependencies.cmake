@@ -49,10 +49,6 @@ if(TILEWIRE_CLI)
   tilewire_find_pkg_config(hwloc libhwloc-dev)
 endif()
 
-if(TILEWIRE_CUDA)
-  find_package(CUDAToolkit 13 QUIET)
-endif()
-
 if(missing)
   list(JOIN missing " " missing)
   message(FATAL_ERROR "Building tilewire needs more packages. On Debian or Ubuntu:\n"
