@@ -81,7 +81,9 @@ Manner& manner() {
   return manner;
 }
 
-std::shared_ptr<void> lock() { return std::make_shared<std::lock_guard<std::mutex>>(state().mutex); }
+std::shared_ptr<void> lock() {
+  return std::make_shared<std::lock_guard<std::mutex>>(state().mutex);
+}
 void wait_until(const std::function<bool()>& ready) { state().changed.wait(state().mutex, ready); }
 void wake() { state().changed.notify_all(); }
 
@@ -108,6 +110,10 @@ void require(bool holds, const char* misuse, CUresult result) {
   if (holds) return;
   object(misuse);
   throw Refusal{result};
+}
+
+void revive() {
+  for (CUctx_st& context : state().contexts) context.faulted = false;
 }
 
 std::string take_objections() {

@@ -55,6 +55,9 @@ void* contents(const void* address);
 // Waits for all streams, and for the destructors of user objects.
 void settle();
 
+// Makes contexts that have had a fault work again, as a new process's would.
+void revive();
+
 // One a line. Asking clears them.
 std::string take_objections();
 

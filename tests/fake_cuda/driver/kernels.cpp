@@ -15,6 +15,7 @@
 #include "tilewire/kernels/combine.hpp"
 #include "tilewire/kernels/dispatch.hpp"
 #include "tilewire/kernels/gather.hpp"
+#include "tilewire/kernels/window.hpp"
 
 namespace tilewire::fake {
 namespace {
@@ -35,15 +36,19 @@ T parameter(const void* given) {
   return std::bit_cast<T>(value);
 }
 
+struct Lane : kernels::SerialOps, host::CoherentOps {};
+
 // The Core, and its Watch.
-class Block : public kernels::SerialOps, public host::CoherentOps {
+class Block : public Lane {
  public:
   Block(const CUctx_st& context, const cuda::Frame& frame, const cuda::Call& call, size_t near)
       : frame(frame), call(call), context_(context), near_(near / sizeof(Line)) {}
 
   static uint32_t index() { return 0; }
   static uint32_t count() { return 1; }
-  void* scratch() { return frame.scratch != nullptr ? frame.scratch : static_cast<void*>(near_.data()); }
+  void* scratch() {
+    return frame.scratch != nullptr ? frame.scratch : static_cast<void*>(near_.data());
+  }
   static int64_t now_ns() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
   static void arrive() {}
   static bool all_arrived() { return true; }
@@ -148,7 +153,7 @@ Task collective(void** parameters, size_t near) {
   const auto& given = *static_cast<const cuda::Frame*>(parameters[0]);
   require(given.scratch != nullptr || given.scratch_bytes <= near, "the scratch does not fit");
   return {[&context = context(), frame = parameter<cuda::Frame>(&given), near,
-           call = parameter<cuda::Call>(parameters[1]), args = parameter<Args>(parameters[2])] {
+           args = parameter<Args>(parameters[1]), call = parameter<cuda::Call>(parameters[2])] {
             Block block(context, frame, call, near);
             lead(block, args);
           },
@@ -167,6 +172,16 @@ Task restride(void** parameters, size_t /*near*/) {
           {data(0), data(1)}};
 }
 
+Task signal(void** parameters, size_t /*near*/) {
+  const auto number = [&](int index) { return *static_cast<uint32_t*>(parameters[index]); };
+  return {[link = parameter<DirectLink>(parameters[0]),
+           view = parameter<tw_window_view>(parameters[1]), peer = number(2), which = number(3)] {
+            Lane lane;
+            kernels::Window(link, view).signal(lane, peer, which);
+          },
+          {static_cast<DirectLink*>(parameters[0])->direct(0, 0)}};
+}
+
 using Binder = Task (*)(void** parameters, size_t near);
 
 constexpr auto kEntries = std::to_array<std::pair<std::string_view, Binder>>({
@@ -174,6 +189,7 @@ constexpr auto kEntries = std::to_array<std::pair<std::string_view, Binder>>({
     {"tilewire_dispatch", collective<kernels::DispatchArgs>},
     {"tilewire_combine", collective<kernels::CombineArgs>},
     {"tilewire_restride", restride},
+    {"tilewire_signal", signal},
 });
 
 }  // namespace

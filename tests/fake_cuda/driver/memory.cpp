@@ -95,6 +95,17 @@ CUmemGenericAllocationHandle handle_of(const Memory& memory) {
   return reinterpret_cast<CUmemGenericAllocationHandle>(&(*make<Memory>("memory") = memory));
 }
 
+// A host polls a counter by copying it, so one word is never torn.
+void copy(void* target, const void* source, size_t bytes) {
+  uint64_t word = 0;
+  if (bytes == sizeof(word) && reinterpret_cast<uintptr_t>(source) % sizeof(word) == 0) {
+    // Acquire: pairs with the release of a kernel's signal.
+    word = __atomic_load_n(static_cast<const uint64_t*>(source), __ATOMIC_ACQUIRE);
+    source = &word;
+  }
+  std::memcpy(target, source, bytes);
+}
+
 void write(CUstream stream, CUdeviceptr target, std::string bytes) {
   require(find_device_memory(target, bytes.size()) != nullptr, "the target is not device memory");
   enqueue(stream, {[=] { bytes.copy(static_cast<char*>(pages_of(target)), bytes.size()); },
@@ -130,9 +141,9 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
     require(::write(descriptor, junk.data(), junk.size()) > 0 &&
                 ftruncate(descriptor, static_cast<off_t>(bytes + gpu)) == 0,
             "the fake has no memory");
-    *handle = handle_of({descriptor, bytes, gpu,
-                         properties->requestedHandleTypes ==
-                             CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR});
+    *handle =
+        handle_of({descriptor, bytes, gpu,
+                   properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR});
   });
 }
 
@@ -248,8 +259,8 @@ CUresult cuMemFree(CUdeviceptr address) {
 CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
   return serve(__func__, kOfContext | kUnsafe, [&] {
     require((flags & CU_MEMHOSTALLOC_DEVICEMAP) != 0, "kernels could not reach it");
-    *address = std::memset(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kNoPages, -1, 0), kJunk,
-                           bytes);
+    *address =
+        std::memset(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kNoPages, -1, 0), kJunk, bytes);
     add(space().pinned, "pinned memory", reinterpret_cast<CUdeviceptr>(*address), {bytes});
   });
 }
@@ -285,10 +296,21 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
   });
 }
 
-// Pageable memory has been read when the call returns.
-CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
-  return serve(__func__, kOfContext,
-               [&] { write(stream, target, {static_cast<const char*>(source), bytes}); });
+// Pageable memory has been read when the call returns, and may be written at any time until the
+// stream is waited for.
+CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return serve(__func__, kOfContext, [&] {
+    auto* to = reinterpret_cast<void*>(target);
+    const auto* from = reinterpret_cast<const char*>(source);
+    if (contents(from) == from) {
+      write(stream, target, {from, bytes});
+      return;
+    }
+    require(find_device_memory(source, bytes) != nullptr &&
+                (contents(to) == to || find_device_memory(target, bytes) != nullptr),
+            "the copy leaves its memory");
+    enqueue(stream, {[=] { copy(contents(to), contents(from), bytes); }, {to, from}});
+  });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t count, CUstream stream) {

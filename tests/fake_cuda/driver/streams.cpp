@@ -108,7 +108,9 @@ Works start(CUctx_st* context, Task task, Works after) {
   return {work};
 }
 
-void append(Works& works, const Works& more) { works.insert(works.end(), more.begin(), more.end()); }
+void append(Works& works, const Works& more) {
+  works.insert(works.end(), more.begin(), more.end());
+}
 
 // Objects, and spoils the capture.
 void forbid(CUgraph capture, const char* misuse,
@@ -161,7 +163,8 @@ CUgraph capture_of(CUstream stream, CUstreamCaptureStatus* status) {
   CUgraph capture = is_legacy(stream) ? nullptr : live(stream).capture;
   *status = CU_STREAM_CAPTURE_STATUS_NONE;
   if (capture == nullptr) return nullptr;
-  *status = capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  *status =
+      capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
   return capture->invalid ? nullptr : capture;
 }
 
