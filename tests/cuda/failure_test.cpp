@@ -18,9 +18,9 @@ struct Wait {
   bool in_combine;
 };
 
-const std::vector<Wait> kWaits{{0, false}, {0, true}, {32, false}, {32, true}};
+constexpr std::initializer_list<Wait> kWaits{{0, false}, {0, true}, {32, false}, {32, true}};
 // Each kind of layer and each call, for what takes long.
-const std::vector<Wait> kFewWaits{{0, true}, {32, false}};
+constexpr std::initializer_list<Wait> kFewWaits{{0, true}, {32, false}};
 
 // Time enough for the kernel to be running.
 constexpr auto kPause = 100ms;

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -33,7 +34,7 @@ Comm join_on_gpu(const Rank& self, const tw_unique_id& id, const GpuOptions& opt
 
 using GpuBody = std::function<void(Gpu&)>;
 
-inline const std::vector<int> kAllSizes{1, 2, 3, 8};
+inline constexpr std::initializer_list<int> kAllSizes{1, 2, 3, 8};
 
 // Runs a world of each of `sizes` in turn, all as threads of one process with one context.
 void run_threads(const std::vector<int>& sizes, const GpuOptions& options, const GpuBody& body);

@@ -70,7 +70,8 @@ TEST_F(GpuMemory, RunningOutOnOneRankFailsTheCallOnAllAndHarmsNothing) {
       first.dispatch();
 
       std::vector<Buffer> ballast;
-      while (gpu.rank == 0 && STATUS_OF(ballast.push_back(gpu.comm.alloc(8 * kMiB))) == TW_OK) {
+      while (gpu.rank == 0 && ballast.size() < GpuOptions{}.memory_limit / (8 * kMiB)) {
+        if (STATUS_OF(ballast.push_back(gpu.comm.alloc(8 * kMiB))) != TW_OK) break;
       }
       std::vector<Dispatched> held;
       const auto hold_more = [&] {
