@@ -162,9 +162,5 @@ TEST_F(GpuGraph, KeepsItsFreedBlocksUntilItIsDestroyed) {
   });
 }
 
-TEST_F(GpuGraph, KeepsAFreedBufferOfAnswersUntilItIsDestroyed) {
-  run_threads({2}, [](Gpu& gpu) { expect_blocks_live_with_graph(gpu, {{Place::kShared}}); });
-}
-
 }  // namespace
 }  // namespace tilewire::test

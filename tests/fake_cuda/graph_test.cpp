@@ -1,4 +1,6 @@
 // What may be captured, and how long a graph's blocks are its own.
+#include <cstring>
+
 #include "fake_cuda/play.hpp"
 #include "support/expect.hpp"
 

@@ -109,11 +109,12 @@ class Watch {
   bool look_ = false;
 };
 
+extern __shared__ __align__(kernels::kLineBytes) char near_scratch[];
+
 // The whole of a __global__ function with kBlockThreads threads. Its first warp runs
 // `lead(core, watch)`, and the others the orders, which are of `Kinds`.
 template <uint32_t Kinds = Order::kEveryKind, class Lead>
 __device__ void run_block(const Frame& frame, Lead lead) {
-  extern __shared__ __align__(kernels::kLineBytes) char near_scratch[];
   __shared__ Orders orders;
   orders.clear();
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0);

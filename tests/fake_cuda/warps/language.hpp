@@ -29,7 +29,7 @@ using std::max;
 using std::min;
 
 namespace tilewire::cuda {
-alignas(64) inline thread_local char near_scratch[48 << 10];
+alignas(64) thread_local char near_scratch[48 << 10];
 }
 
 inline void __syncthreads() { tilewire::fake::meet_block(); }
