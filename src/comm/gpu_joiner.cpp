@@ -30,6 +30,7 @@ GpuJoiner::GpuJoiner(Settings& settings, int rank, int size) : rank_(rank) {
   const int index = settings.gpu.value_or(driver.current().value_or(rank % count));
   if (index >= count)
     reject("the device is cuda:{}, but the GPUs run from 0 to {}", index, count - 1);
+  Captures::sweep();  // Graphs may have kept closed communicators' arenas.
   card_ = driver.open(index);
   settings.gpu = index;
   const cuda::Card::Facts& facts = card_->facts();

@@ -34,6 +34,12 @@ TEST(SimulatedCores, FiveHundredAndTwelveShareARound) {
   });
 }
 
+TEST(SimulatedCores, AsManyAsAGpuHasBlocksShareARound) {
+  run_ranks(2, on_sim(2, {{"TILEWIRE_SIM_CORES", "264"}}), [](Rank& self) {
+    expect_correct(self.comm, Round({.hidden = 8}, 0, {300, 7}), path(3));
+  });
+}
+
 TEST(SimulatedCores, ABadIdThatTheLastCoreFindsFailsEveryRankAndBreaksNothing) {
   run_ranks(3, on_sim(0, {{"TILEWIRE_SIM_CORES", "4"}}), [](Rank& self) {
     Round round({}, 0, self.size);

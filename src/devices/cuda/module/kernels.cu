@@ -28,10 +28,7 @@ __device__ void conclude(const Frame& frame, const Call& call, const Watch& watc
 // Arguments that stay in shared memory are read when they are needed. As parameters, all that
 // follows from them would be worked out before the first step, and fill the registers.
 template <class Args>
-__device__ const Args& shelve(const Args& args) {
-#ifdef TW_NO_SHELF
-  return args;
-#endif
+__device__ Args& shelve(const Args& args) {
   __shared__ Args shelf;
   Core::store(&shelf, args);
   return shelf;
@@ -91,8 +88,11 @@ TW_ENTRY tilewire_combine(const __grid_constant__ Frame frame, kernels::CombineA
     args.run_bytes = 0;
     const uint32_t halted = watch.halted();
     const uint64_t round = *call.round;
-    args.signature = round == 0 ? kernels::kRefusal : kernels::vary(args.signature, round);
-    kernels::Combine<DirectLink> kernel(core, frame.link, shelve(args), frame.shared);
+    kernels::CombineArgs& shelved = shelve(args);
+    kernels::Combine<DirectLink> kernel(core, frame.link, shelved, frame.shared);
+    // Only now, so that the loads above travel together with the constructor's.
+    Core::store(&shelved.signature,
+                round == 0 ? kernels::kRefusal : kernels::vary(args.signature, round));
     const bool finished = __all_sync(kAllLanes, halted == 0) && watch.run(core, kernel);
     if (finished && concludes()) conclude(frame, call, watch, report, report.outcome, round);
   });
