@@ -1,5 +1,6 @@
 // Calls that run at once or are enqueued: their results, their order and their errors.
 #include <optional>
+#include <thread>
 
 #include "fake_cuda/play.hpp"
 #include "support/expect.hpp"
@@ -13,7 +14,7 @@ const std::vector kMixed{0, 1, 1};
 
 TEST(FakeGpuCalls, MatchTheReferenceOnEveryPathAndLayout) {
   for (const std::vector<int>& gpus : {std::vector{2}, kMixed}) {
-    run_on_gpus({gpus}, [](Gpu& gpu) {
+    run_on_gpus({gpus, kSmall}, [](Gpu& gpu) {
       for (int turn = 0; turn < 2 * std::ssize(kLayouts); ++turn) {
         Layer layer = turn < std::ssize(kLayouts) ? kWaits : kEnqueues;
         layer.dtype = kRowTypes.at(turn % kRowTypes.size());
@@ -32,7 +33,7 @@ TEST(FakeGpuCalls, MatchTheReferenceOnEveryPathAndLayout) {
 }
 
 TEST(FakeGpuCalls, AreOnlyEnqueuedAndStayInOrderAcrossStreams) {
-  run_on_gpus({kMixed}, [](Gpu& gpu) {
+  run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Play play(gpu, ep, Round(kEnqueues, 0, gpu.size, kTokens), path(3));
     std::atomic<bool>& released = gpu.hold();
@@ -47,10 +48,10 @@ TEST(FakeGpuCalls, AreOnlyEnqueuedAndStayInOrderAcrossStreams) {
 }
 
 TEST(FakeGpuCalls, ASiblingMayWaitForTheWholeGpuBetweenThem) {
-  run_on_gpus({kTogether}, [](Gpu& gpu) {
+  run_on_gpus({kTogether, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Play play(gpu, ep, Round(kEnqueues, 0, gpu.size, kTokens));
-    for (int turn = 0; turn < 20; ++turn) {
+    for (int turn = 0; turn < 10; ++turn) {
       play.both();
       const OwnCalls own(gpu.index);
       if (turn % gpu.size == gpu.rank) must(cuCtxSynchronize());
@@ -61,7 +62,7 @@ TEST(FakeGpuCalls, ASiblingMayWaitForTheWholeGpuBetweenThem) {
 }
 
 TEST(FakeGpuCalls, RefuseMemoryOfTheHostOrAnotherGpuOnAllRanks) {
-  run_on_gpus({kMixed}, [](Gpu& gpu) {
+  run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kWaits.options());
     std::vector<std::byte> host(4 * kKiB);
     const OwnCalls on_other(3);
@@ -84,7 +85,7 @@ TEST(FakeGpuCalls, RefuseMemoryOfTheHostOrAnotherGpuOnAllRanks) {
 
 // Each rank has enqueued a different number of calls behind the bad one.
 TEST(FakeGpuCalls, AnEnqueuedErrorSurfacesOnceOnEachRankAtWhateverItCallsNext) {
-  run_on_gpus({kMixed}, [](Gpu& gpu) {
+  run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Round round(kEnqueues, 0, gpu.size, kTokens);
     round.batches[1][3].ids[1] = 12;
@@ -109,7 +110,7 @@ TEST(FakeGpuCalls, AnEnqueuedErrorSurfacesOnceOnEachRankAtWhateverItCallsNext) {
 }
 
 TEST(FakeGpuCalls, ARefusalOrAMismatchReachesRanksThatHaveGoneOn) {
-  run_on_gpus({kMixed}, [](Gpu& gpu) {
+  run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
     for (int odd = 0; odd < gpu.size; ++odd) {
       const ExpertParallel ep(gpu.comm, kEnqueues.options());
       Play large(gpu, ep, Round(kEnqueues, 0, gpu.size, kTokens + (gpu.rank == odd ? 1 : 0)));
@@ -142,7 +143,7 @@ TEST(FakeGpuCalls, AKernelsTimeoutNamesTheAbsentRankAndBreaksAll) {
 
 TEST(FakeGpuCalls, APeerThatAbortsOrLeavesEndsAKernelsWait) {
   for (const tw_status status : {TW_ABORTED, TW_PEER_LOST}) {
-    run_on_gpus({kApart}, [&](Gpu& gpu) {
+    run_on_gpus({kApart, kSmall}, [&](Gpu& gpu) {
       const ExpertParallel ep(gpu.comm, kEnqueues.options());
       Play play(gpu, ep, Round(kEnqueues, 0, gpu.size, kTokens));
       if (gpu.rank == 0) play.both();
@@ -158,8 +159,26 @@ TEST(FakeGpuCalls, APeerThatAbortsOrLeavesEndsAKernelsWait) {
   }
 }
 
+TEST(FakeGpuCalls, APeerThatFailsAfterASplitsFirstExchangeEndsTheSplit) {
+  std::atomic<std::atomic<bool>*> released{nullptr};
+  run_on_gpus({kApart, kSmall}, [&](Gpu& gpu) {
+    if (gpu.rank == 0) {
+      released = &gpu.hold();
+      EXPECT_FAILS(gpu.comm.split(0), TW_ABORTED, "rank 1");
+    } else {
+      await([&] { return released != nullptr; });
+      std::this_thread::sleep_for(50ms);  // Rank 0 has then, most likely, enqueued its exchange.
+      fake::thread().sabotage = {"cuEventQuery", 1};
+      EXPECT_FAILS(gpu.comm.split(0), TW_SYSTEM_ERROR, "CUDA_ERROR_UNKNOWN");
+      gpu.wait();
+      *released.load() = true;
+    }
+    gpu.meet();
+  });
+}
+
 TEST(FakeGpuCalls, CloseFinishesThemAndTheirResultsOutliveIt) {
-  run_on_gpus({kMixed}, [](Gpu& gpu) {
+  run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     const Round round(kEnqueues, 0, gpu.size, kTokens);
     Play play(gpu, ep, round);

@@ -22,22 +22,20 @@ void destroy(Graph& graph) {
 }
 
 TEST(FakeGpuGraph, ReplaysWithNewDataEvenIfCapturedInTheStrictestMode) {
-  run_on_gpus({{0, 1, 1}}, [](Gpu& gpu) {
+  run_on_gpus({{0, 1, 1}, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Style style = path(3);
     style.layout = Layout::kColumnMajor;
     Play play(gpu, ep, round_of(gpu), style);
     CUstream origin = gpu.new_stream();
+    gpu.wait();
     gpu.meet();
-    CUstream earlier = std::exchange(gpu.stream, origin);
+    gpu.stream = origin;
     Graph graph(
         gpu,
         [&] {
           gpu.use(origin);
-          play.dispatch();
-          gpu.use(earlier);  // It joins the capture.
-          play.combine();
-          gpu.use(origin);
+          play.both();
         },
         CU_STREAM_CAPTURE_MODE_GLOBAL);
     gpu.meet();
@@ -53,7 +51,7 @@ TEST(FakeGpuGraph, ReplaysWithNewDataEvenIfCapturedInTheStrictestMode) {
 }
 
 TEST(FakeGpuGraph, WhatWouldWaitIsRefusedOnOneRankAloneAndSpoilsNothing) {
-  run_on_gpus({kApart}, [](Gpu& gpu) {
+  run_on_gpus({kApart, kSmall}, [](Gpu& gpu) {
     if (gpu.rank == 0) {
       const ExpertParallel waits(gpu.comm, kWaits.options());
       const ExpertParallel enqueues(gpu.comm, kEnqueues.options());
@@ -72,12 +70,13 @@ TEST(FakeGpuGraph, WhatWouldWaitIsRefusedOnOneRankAloneAndSpoilsNothing) {
       });
       destroy(graph);
     }
+    gpu.meet();
     expect_usable(gpu);
   });
 }
 
 TEST(FakeGpuGraph, ReusesBlocksWithinItselfAndKeepsThemUntilItsLastReplayEnds) {
-  run_on_gpus({{0}}, [](Gpu& gpu) {
+  run_on_gpus({{0}, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Play play(gpu, ep, round_of(gpu));
     const uint64_t before = settled_bytes(gpu);
@@ -105,11 +104,12 @@ TEST(FakeGpuGraph, ReusesBlocksWithinItselfAndKeepsThemUntilItsLastReplayEnds) {
 }
 
 TEST(FakeGpuGraph, KeepsTheLayerAndThePlanThatItWasCapturedWith) {
-  run_on_gpus({kApart}, [](Gpu& gpu) {
+  run_on_gpus({kApart, kSmall}, [](Gpu& gpu) {
     ExpertParallel ep(gpu.comm, kEnqueues.options());
     Play earlier(gpu, ep, round_of(gpu, 1));
     Play play(gpu, ep, round_of(gpu, 2));
     earlier.dispatch();
+    gpu.wait();
     Graph graph(gpu, [&] {
       earlier.combine();
       play.both();
@@ -122,6 +122,7 @@ TEST(FakeGpuGraph, KeepsTheLayerAndThePlanThatItWasCapturedWith) {
       other = gpu.comm.alloc(1);
       gpu.enqueue([data = fake::contents(other.data())] { std::memset(data, 0xFF, 128); });
     }
+    ep = ExpertParallel(gpu.comm, kEnqueues.options());  // The experts' check asks it.
     graph.replay();
     gpu.comm.synchronize();
     EXPECT_NO_THROW(earlier.check());
@@ -131,7 +132,7 @@ TEST(FakeGpuGraph, KeepsTheLayerAndThePlanThatItWasCapturedWith) {
 }
 
 TEST(FakeGpuGraph, DoesNothingAfterCloseAndItsMemoryComesBackByTheNextInit) {
-  run_on_gpus({{0}}, [](Gpu& gpu) {
+  run_on_gpus({{0}, kSmall}, [](Gpu& gpu) {
     {
       const ExpertParallel ep(gpu.comm, kEnqueues.options());
       Play play(gpu, ep, round_of(gpu));
@@ -153,7 +154,7 @@ TEST(FakeGpuGraph, DoesNothingAfterCloseAndItsMemoryComesBackByTheNextInit) {
 
 // As a garbage collector does, at any time.
 TEST(FakeGpuGraph, SurvivesTheEndOfAnotherCommunicatorAndOfItsLastResult) {
-  run_on_gpus({{0}}, [](Gpu& gpu) {
+  run_on_gpus({{0}, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Play play(gpu, ep, round_of(gpu));
     Comm other = init(gpu.options(1));
@@ -170,8 +171,8 @@ TEST(FakeGpuGraph, SurvivesTheEndOfAnotherCommunicatorAndOfItsLastResult) {
   });
 }
 
-TEST(FakeGpuGraph, OfABlockingStreamStillFollowsWhatTheDefaultStreamHeld) {
-  run_on_gpus({{0}}, [](Gpu& gpu) {
+TEST(FakeGpuGraph, MayBeCapturedFromABlockingStreamWhileTheDefaultOneIsInUse) {
+  run_on_gpus({{0}, kSmall}, [](Gpu& gpu) {
     gpu.use(nullptr);
     const ExpertParallel ep(gpu.comm, kEnqueues.options());
     Play play(gpu, ep, round_of(gpu));

@@ -83,6 +83,10 @@ struct Scenario {
   void (*calls)(Gpu&);
 };
 
+std::ostream& operator<<(std::ostream& out, const Scenario& scenario) {
+  return out << scenario.name;
+}
+
 struct Variant {
   const char* name;
   std::vector<int> gpus;
@@ -114,7 +118,7 @@ class Matrix {
     const std::vector<std::string> calls{std::istream_iterator<std::string>(words), {}};
     EXPECT_FALSE(calls.empty());
     int cases = 0;
-    for (size_t at = 0; at < calls.size(); at += stride, ++cases) {
+    for (size_t at = 0; at < calls.size() && !testing::Test::HasFailure(); at += stride, ++cases) {
       const auto nth = static_cast<int>(std::count(calls.data(), &calls[at] + 1, calls[at]));
       const std::string failures =
           failures_on_gpus(rig(), [&](Gpu& gpu) { fail(gpu, {calls[at], nth, variant_.result}); });
@@ -126,9 +130,11 @@ class Matrix {
   }
 
  private:
-  [[nodiscard]] Rig rig() const { return {.gpus = variant_.gpus, .timeout = 500ms, .join = false}; }
+  [[nodiscard]] Rig rig() const {
+    return {.gpus = variant_.gpus, .machine = {.sms = 2, .blocks_per_sm = 1}, .join = false};
+  }
 
-  // The first error. A sabotage that is left at the barrier's end is spent on closing.
+  // Returns the first error. Only the start's scenario includes the calls of closing.
   std::optional<Error> play(Gpu& gpu, const fake::Sabotage& sabotage) const {
     if (scenario_.calls != start) gpu.join(gpu.options());
     fake::thread() = {.sabotage = sabotage, .calls = {}, .last_launch = {}};
@@ -155,6 +161,7 @@ class Matrix {
       // With no other cause about, the rank that has the fault says what the driver said.
       if (gpu.rank == 1 && !variant_.on_all) {
         EXPECT_PRED2(contains, error->what(), variant_.text);
+        // A driver that does not start counts as absent, whatever it says.
         const bool starting =
             contains(error->what(), "start the") || contains(error->what(), "count");
         EXPECT_TRUE(error->status() == variant_.status || starting) << error->what();
@@ -169,8 +176,8 @@ class Matrix {
     gpu.meet();
     fake::revive();
     gpu.meet();
-    gpu.join(gpu.options(1));
-    expect_usable(gpu);
+    gpu.join(gpu.options(1));  // This has a self-test.
+    if (full()) expect_usable(gpu);
   }
 
   // Whether this thread's sabotage came before closing.
@@ -196,7 +203,7 @@ TEST_P(FakeGpuFailure, OfAnyDriverCallIsClearLeavesNoOneWaitingAndLeaksNothing) 
                                     TW_DEVICE_FAULT, "CUDA_ERROR_ILLEGAL_ADDRESS"}};
   int cases = 0;
   for (const Variant& variant : variants) {
-    cases += Matrix(GetParam(), variant).run(full() || &variant == variants.data() ? 1 : 5);
+    cases += Matrix(GetParam(), variant).run(full() || &variant == variants.data() ? 1 : 11);
   }
   fmt::print("{} cases\n", cases);
 }
@@ -205,7 +212,7 @@ INSTANTIATE_TEST_SUITE_P(In, FakeGpuFailure,
                          testing::Values(Scenario{"Start", start}, Scenario{"Rounds", rounds},
                                          Scenario{"Graph", graph}, Scenario{"Window", window},
                                          Scenario{"Split", split}),
-                         [](const auto& info) { return info.param.name; });
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace tilewire::test

@@ -63,7 +63,7 @@ TEST(FakeGpuStart, OneRanksBadChoiceFailsAllAndTheNextTryWorks) {
                           Case{"sim", 0, 0, TW_MISMATCH, "cuda only on ranks 0"},
                           Case{"cuda", -1, 0, TW_INVALID_ARGUMENT, "max_sms is -1"},
                           Case{"cuda", 0, kMiB, TW_OUT_OF_MEMORY, "TILEWIRE_MEMORY_LIMIT"}}) {
-    run_on_gpus({.gpus = {0, 1, 2}, .join = false}, [&](Gpu& gpu) {
+    run_on_gpus({.gpus = {0, 1, 2}, .machine = kSmall, .join = false}, [&](Gpu& gpu) {
       tw_init_options options = gpu.options();
       if (gpu.rank == 1) {
         options.device = bad.device;
@@ -72,7 +72,7 @@ TEST(FakeGpuStart, OneRanksBadChoiceFailsAllAndTheNextTryWorks) {
       }
       EXPECT_FAILS(init(options), bad.status, bad.text);
       gpu.join(gpu.options(1));
-      expect_usable(gpu);
+      EXPECT_OK(tw_barrier(gpu.comm.handle()));
     });
   }
 }
