@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 
 # The C header is the version's one home.
 file(STRINGS include/tilewire.h version_lines REGEX "^#define TW_VERSION_")

@@ -5,6 +5,16 @@ set(TILEWIRE_CUDA_ARCHITECTURES "80;90;100" CACHE STRING "GPUs to compile the ke
 if(TILEWIRE_CUDA)
   find_package(CUDAToolkit 13 QUIET)
 endif()
+if(CUDAToolkit_FOUND)
+  # nvcc refuses a host compiler that is newer than itself.
+  execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -E -x cu /dev/null
+                  RESULT_VARIABLE refused OUTPUT_QUIET ERROR_VARIABLE complaint)
+  if(refused)
+    message(WARNING "The CUDA back end is left out, because nvcc does not work. Set NVCC_CCBIN to "
+                    "a compiler that it supports.\n${complaint}")
+    set(CUDAToolkit_FOUND FALSE)
+  endif()
+endif()
 
 # tilewire_nvcc(OUTPUT SOURCE ARCHITECTURES ... FLAGS ...), in the current directories.
 function(tilewire_nvcc output source)

@@ -1,6 +1,6 @@
 # Against an installed tilewire:
 #   cmake -S examples -B build/examples -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build/examples
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 project(tilewire_examples LANGUAGES C CXX)
 
 if(NOT TARGET tilewire::tilewire)

@@ -1,6 +1,6 @@
 # Runs at install time, with the variables that Wheel.cmake sets. Copies into the wheel the shared
 # libraries that not every Linux system has, and the licences of all third-party code.
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 
 function(patch)
   execute_process(COMMAND ${patchelf} ${ARGN} COMMAND_ERROR_IS_FATAL ANY)

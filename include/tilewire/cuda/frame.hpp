@@ -6,10 +6,10 @@
 #include "tilewire/kernels/link.hpp"
 
 #ifndef TW_WORKERS
-#define TW_WORKERS 7
+#define TW_WORKERS 23
 #endif
 #ifndef TW_BLOCKS
-#define TW_BLOCKS 2
+#define TW_BLOCKS 1
 #endif
 
 namespace tilewire::cuda {
