@@ -11,7 +11,7 @@ add_library(tilewire_harness STATIC
   harness/workload.cpp)
 target_include_directories(tilewire_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(tilewire_harness
-  PUBLIC tilewire::tilewire ${TILEWIRE_FMT} nlohmann_json::nlohmann_json)
+  PUBLIC tilewire::tilewire fmt::fmt nlohmann_json::nlohmann_json)
 
 add_executable(tilewire_cli
   bench.cpp

@@ -26,12 +26,6 @@ if(NOT PKG_CONFIG_FOUND)
 endif()
 
 tilewire_find_cmake(fmt libfmt-dev)
-# fmt is compiled in, so that users need not have it. Under a sanitizer that would take most of the
-# build's time.
-set(TILEWIRE_FMT fmt::fmt-header-only)
-if(TILEWIRE_SANITIZE)
-  set(TILEWIRE_FMT fmt::fmt)
-endif()
 tilewire_find_pkg_config(libhwy libhwy-dev ">=1.0")
 if(PKG_CONFIG_FOUND AND NOT libhwy_FOUND)
   execute_process(COMMAND ${PKG_CONFIG_EXECUTABLE} --modversion libhwy

@@ -22,7 +22,7 @@ nanobind_add_module(tilewire_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN til
   ext/torch.cpp
   ext/waiting.cpp
   ext/window.cpp)
-target_link_libraries(tilewire_python PRIVATE tilewire::tilewire ${TILEWIRE_FMT} Python::NumPy)
+target_link_libraries(tilewire_python PRIVATE tilewire::tilewire fmt::fmt Python::NumPy)
 target_compile_definitions(tilewire_python PRIVATE NPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION)
 # A call finds the caches full of rows, so every line of code that it need not touch counts.
 target_compile_options(tilewire_python PRIVATE -fno-plt)

@@ -37,7 +37,8 @@ file(GET_RUNTIME_DEPENDENCIES
 
 # Each copy gets a name of its own: the loader shares libraries by name, and other packages in the
 # process may need other versions.
-set(binaries ${native}/${library_name} ${native}/tilewire)
+file(GLOB modules ${native}/libtilewire-cuda.so)
+set(binaries ${native}/${library_name} ${native}/tilewire ${native}/../${extension} ${modules})
 set(renames "")
 foreach(dependency ${dependencies})
   cmake_path(GET dependency FILENAME name)

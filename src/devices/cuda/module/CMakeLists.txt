@@ -7,7 +7,7 @@ set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
 add_library(tilewire_cuda MODULE card.cpp driver.cpp ${fatbin})
 target_include_directories(tilewire_cuda PRIVATE
   ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(tilewire_cuda PRIVATE ${TILEWIRE_FMT} CUDA::cuda_driver)
+target_link_libraries(tilewire_cuda PRIVATE fmt::fmt CUDA::cuda_driver)
 set_source_files_properties(driver.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEWIRE_FATBIN="${fatbin}" OBJECT_DEPENDS ${fatbin})
 # A search path would lead to the toolkit's stub of the driver.
