@@ -120,7 +120,7 @@ typedef struct tw_init_options {
   /* "cpu", "sim", "cuda:N", or "cuda": the GPU of this thread's CUDA context, and without one GPU
    * number rank mod their count. Of one kind on all ranks. NULL: TILEWIRE_DEVICE, or else "cpu". */
   const char* device;
-  /* The most SMs' worth of blocks that a kernel on a GPU may use. 0: this rank's share of all. */
+  /* The most SMs that a kernel on a GPU may use. 0: this rank's share of all. */
   int max_sms;
   /* Bytes of shared memory, which a GPU takes at once. 0: as TILEWIRE_MEMORY_LIMIT says. */
   uint64_t memory_limit;

@@ -72,7 +72,7 @@ void Collective::enqueue(const GpuLaunch& launch) {
         "this call waits for the GPU, so it cannot be captured in a graph; only the dispatch and "
         "combine of a layer with max_tokens can");
   }
-  const uint32_t blocks = std::clamp(launch.blocks, 1U, gpu.most_blocks());
+  const uint32_t blocks = std::clamp(launch.blocks, 1U, gpu.sms());
   const bool near = launch.scratch_bytes <= cuda::kMostNearScratch;
   const size_t workspace_bytes = blocks * (launch.shared_bytes + (near ? 0 : launch.scratch_bytes));
   shm::Block workspace;

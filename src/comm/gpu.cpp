@@ -89,7 +89,7 @@ void Gpu::check_holds(const char* name, uintptr_t begin, uintptr_t end) {
 void Gpu::restride(const tw_matrix& target, const tw_matrix& source) {
   std::array matrices{target, source};
   std::array<void*, 2> parameters{matrices.data(), &matrices[1]};
-  launch(function(cuda::Entry::kRestride), std::min<int64_t>(source.rows, most_blocks()), 0,
+  launch(function(cuda::Entry::kRestride), std::min<int64_t>(source.rows, sms_), 0,
          parameters.data());
 }
 

@@ -43,7 +43,6 @@ class Gpu {
 
   [[nodiscard]] int index() const { return card_->facts().index; }
   [[nodiscard]] uint32_t sms() const { return sms_; }
-  [[nodiscard]] uint32_t most_blocks() const { return sms_ * card_->facts().blocks_per_sm; }
   [[nodiscard]] const kernels::DirectLink& link() const { return link_; }
   [[nodiscard]] const std::shared_ptr<shm::Arena>& arena() const { return arena_; }
   // The other ranks that are in this process and on this GPU.

@@ -13,7 +13,7 @@
 namespace tilewire::test {
 
 // Emulating a block is slow, and the host does the same for any number of them.
-inline constexpr fake::Machine kSmall{.sms = 3, .blocks_per_sm = 1};
+inline constexpr fake::Machine kSmall{.sms = 3};
 
 struct Rig {
   std::vector<int> gpus;  // of each rank

@@ -6,7 +6,7 @@
 namespace tilewire::test {
 namespace {
 
-const Rig kThreeRanks{.gpus = {0, 1, 2}, .machine = {.sms = 2}};
+const Rig kThreeRanks{.gpus = {0, 1, 2}, .machine = {.sms = 4}};
 
 void play(Gpu& gpu, const Round& round, const Style& style) {
   expect_correct(gpu, ExpertParallel(gpu.comm, round.layer.options()), round, style);
@@ -28,13 +28,13 @@ TEST(EmulatedKernels, MatchTheReferenceOnEveryPath) {
 }
 
 TEST(EmulatedKernels, TakeMoreOrdersThanTheQueueHolds) {
-  run_on_gpus({.gpus = {0, 1}, .machine = {.sms = 1}}, [](Gpu& gpu) {
+  run_on_gpus({.gpus = {0, 1}, .machine = {.sms = 2}}, [](Gpu& gpu) {
     for (const int turn : {0, 1}) play(gpu, Round({.top_k = 5}, turn, gpu.size, 99), path(turn));
   });
 }
 
 TEST(EmulatedKernels, TakeEveryLayoutAndTypeOfIdsAndWeights) {
-  run_on_gpus({.gpus = {0, 1}, .machine = {.sms = 1}}, [](Gpu& gpu) {
+  run_on_gpus({.gpus = {0, 1}, .machine = {.sms = 2}}, [](Gpu& gpu) {
     constexpr std::array kWeightTypes{TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64};
     for (int number = 0; const Layout layout : kLayouts) {
       Round round({.hidden = 72}, ++number, gpu.size, 3);

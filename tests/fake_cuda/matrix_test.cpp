@@ -131,7 +131,7 @@ class Matrix {
 
  private:
   [[nodiscard]] Rig rig() const {
-    return {.gpus = variant_.gpus, .machine = {.sms = 2, .blocks_per_sm = 1}, .join = false};
+    return {.gpus = variant_.gpus, .machine = {.sms = 2}, .join = false};
   }
 
   // Returns the first error. Only the start's scenario includes the calls of closing.

@@ -78,7 +78,7 @@ TEST(FakeGpuStart, OneRanksBadChoiceFailsAllAndTheNextTryWorks) {
 }
 
 TEST(FakeGpuStart, NeighboursShareTheSmsAndLaunchesStayWithinMaxSms) {
-  const fake::Machine machine{.sms = 13, .blocks_per_sm = 1};
+  const fake::Machine machine{.sms = 13};
   run_on_gpus({.gpus = {0, 0, 0, 1}, .machine = machine, .join = false}, [](Gpu& gpu) {
     tw_init_options options = gpu.options();
     options.max_sms = std::array{0, 2, 100, 0}.at(gpu.rank);

@@ -11,10 +11,6 @@
 #include "tilewire/kernels/lanes.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
 
-#ifndef TW_SCOPE
-#define TW_SCOPE thread_scope_system
-#endif
-
 namespace tilewire::cuda {
 
 using kernels::Place;
@@ -22,7 +18,7 @@ using kernels::Place;
 // A word that peers or the host use too, and one of this rank's blocks alone.
 template <class T>
 __device__ auto system_word(const T* word) {
-  return ::cuda::atomic_ref<T, ::cuda::TW_SCOPE>(*const_cast<T*>(word));
+  return ::cuda::atomic_ref<T, ::cuda::thread_scope_system>(*const_cast<T*>(word));
 }
 template <class T>
 __device__ auto device_word(const T* word) {

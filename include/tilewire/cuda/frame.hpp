@@ -5,20 +5,13 @@
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/link.hpp"
 
-#ifndef TW_WORKERS
-#define TW_WORKERS 23
-#endif
-#ifndef TW_BLOCKS
-#define TW_BLOCKS 1
-#endif
-
 namespace tilewire::cuda {
 
 inline constexpr uint32_t kLanes = 32;
-// A block is a Core: one warp runs the kernel, and the others its bulk operations.
-inline constexpr uint32_t kWorkers = TW_WORKERS;
+// A block is a Core: one warp runs the kernel, and the others its bulk operations. It has an SM to
+// itself, and this many workers leave each thread the registers that it needs.
+inline constexpr uint32_t kWorkers = 19;
 inline constexpr uint32_t kBlockThreads = (1 + kWorkers) * kLanes;
-inline constexpr uint32_t kBlocksPerSm = TW_BLOCKS;
 
 inline constexpr uint32_t kMostRanks = 256;
 

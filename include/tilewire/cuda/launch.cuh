@@ -9,9 +9,8 @@
 namespace tilewire::cuda {
 
 template <class Kernel, class Args>
-__global__ __launch_bounds__(kBlockThreads,
-                             kBlocksPerSm) void entry(const __grid_constant__ Frame frame,
-                                                      const __grid_constant__ Args args) {
+__global__ __launch_bounds__(kBlockThreads, 1) void entry(const __grid_constant__ Frame frame,
+                                                          const __grid_constant__ Args args) {
   run_block(frame, [&](Core& core, Watch& watch) {
     Kernel kernel(core, frame.link, args, frame.shared);
     watch.run(core, kernel);

@@ -24,7 +24,6 @@ class Card {
     int index;
     Uuid uuid;
     uint32_t sms;
-    uint32_t blocks_per_sm;
     size_t memory_bytes;
   };
   struct Peer {

@@ -18,7 +18,6 @@ struct Machine {
   int driver_version = CUDA_VERSION;
   int capability = 9;
   int sms = 12;
-  int blocks_per_sm = 2;
   size_t memory_bytes = size_t{256} << 20;
   bool descriptors = true;  // Whether memory can be exported.
   int island = 4;           // GPUs have peer access within each run of this many.

@@ -119,14 +119,6 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   });
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function,
-                                                     int /*threads*/, size_t /*shared_bytes*/) {
-  return serve(__func__, kOfContext, [&] {
-    require_live(function->module);
-    *blocks = machine().blocks_per_sm;
-  });
-}
-
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** parameters, void** extra) {

@@ -85,8 +85,7 @@ void perform(const std::shared_ptr<Work>& work) {
   await(work->after);
   CUctx_st* context = work->context;
   const unsigned blocks = work->task.blocks;
-  if (blocks != 0 && std::cmp_greater(context->running_blocks += blocks,
-                                      machine().sms * machine().blocks_per_sm)) {
+  if (blocks != 0 && std::cmp_greater(context->running_blocks += blocks, machine().sms)) {
     object("the blocks that wait for each other are not all resident");
   }
   held.reset();

@@ -1,7 +1,6 @@
 // The module's one entry point.
 #include <cuda.h>
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -49,12 +48,6 @@ void load_kernels(Loaded& gpu) {
   try {
     for (size_t i = 0; i < kEntries; ++i) {
       check(cuModuleGetFunction(&gpu.entries[i], module, kEntryNames[i]), "load a kernel");
-      // Blocks wait for each other, so those of a launch must all be resident.
-      int blocks = 0;
-      check(cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, gpu.entries[i], kBlockThreads,
-                                                        kMostNearScratch),
-            "describe a kernel");
-      gpu.facts.blocks_per_sm = std::min<uint32_t>(gpu.facts.blocks_per_sm, blocks);
     }
   } catch (...) {
     cuModuleUnload(module);
@@ -67,8 +60,7 @@ Loaded start_gpu(int index) {
   check_abilities(gpu.device, index);
   gpu.facts = {
       index, uuid_of(gpu.device),
-      static_cast<uint32_t>(attribute(gpu.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)),
-      kBlocksPerSm, 0};
+      static_cast<uint32_t>(attribute(gpu.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)), 0};
   check(cuDeviceTotalMem(&gpu.facts.memory_bytes, gpu.device), "describe the GPU");
   check(cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "make a context on the GPU");
   try {

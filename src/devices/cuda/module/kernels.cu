@@ -38,7 +38,7 @@ __device__ bool concludes() { return blockIdx.x == 0 && threadIdx.x == 0; }
 
 }  // namespace
 
-#define TW_ENTRY extern "C" __global__ __launch_bounds__(kBlockThreads, kBlocksPerSm) void
+#define TW_ENTRY extern "C" __global__ __launch_bounds__(kBlockThreads, 1) void
 
 // On one block.
 TW_ENTRY tilewire_gather(const __grid_constant__ Frame frame, kernels::GatherArgs args,
