@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <random>
 #include <vector>
 
@@ -83,7 +84,7 @@ class ScheduledWorld {
     std::deque<std::vector<uint64_t>> arrivals;
     std::deque<Memory> shared;
     std::deque<ScheduledCore> cores;
-    std::vector<Task> tasks;
+    std::list<Task> tasks;
     for (uint32_t rank = 0; rank < size(); ++rank) {
       const typename Kernel::Layout layout(args[rank], size());
       arrivals.emplace_back(cores_[rank]);
@@ -96,7 +97,7 @@ class ScheduledWorld {
     }
     // A blocked step may still arrive or post, so it takes a few idle sweeps to prove a deadlock.
     for (int idle_sweeps = 0; !tasks.empty();) {
-      const auto task = tasks.begin() + static_cast<ptrdiff_t>(random() % tasks.size());
+      const auto task = std::next(tasks.begin(), static_cast<ptrdiff_t>(random() % tasks.size()));
       if (random() % 16 >= task->speed) continue;
       const kernels::Step step = task->kernel.step(*task->core);
       task->blocked = step == kernels::Step::kBlocked;

@@ -2,7 +2,7 @@
 // virtual calls, so that device compilers accept them.
 //
 // A *Core* is one executor of a rank: a CPU thread, a block, a vector core. All cores of a rank run
-// the same kernel, each with its own copy of the kernel object. A Core provides:
+// the same kernel, each with its own kernel object, which the arguments outlive. A Core provides:
 //
 //   index(), count()              this core among its rank's; core 0 leads
 //   now_ns()                      a monotonic clock
