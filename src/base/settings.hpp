@@ -32,6 +32,7 @@ struct Settings {
   DeviceKind device = DeviceKind::kCpu;
   std::optional<int> gpu;
   std::optional<uint32_t> max_sms;
+  bool shares_gpu = false;  // with another thread, as found when joining
   uint64_t sim_seed = 0;
   std::optional<int> sim_cores;
   std::string sim_drop;

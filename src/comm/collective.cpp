@@ -64,7 +64,9 @@ Signature::Signature(std::string text) : text_(std::move(text)) {
 
 // It delegates, so that the destructor runs if this body throws.
 Collective::Collective(Communicator& comm) : Collective(comm, Entering{}) {
-  if (comm.gpu() != nullptr) raise_halt();
+  if (comm.gpu() == nullptr) return;
+  captured_ = or_break([&] { return comm.gpu()->capturing(); });
+  raise_halt();
 }
 
 Collective::Collective(Communicator& comm, Entering /*tag*/) : comm_(comm) {
@@ -98,6 +100,7 @@ uint64_t Collective::sequence() const {
 
 Health::Matters Collective::unfinished() const {
   return [this](int peer, Health::Exit /*exit*/) {
+    if (comm_.gpu() != nullptr) return true;  // Its host waits only ahead of a last exchange.
     const auto* finished = comm_.link().direct<uint64_t>(peer, control::kFinished);
     return __atomic_load_n(finished, __ATOMIC_RELAXED) < sequence();  // See the destructor.
   };
@@ -148,7 +151,7 @@ void Collective::barrier() {
 
 void Collective::refuse(const Failure& reason) {
   // A call that is only being captured concerns no peer yet.
-  if (comm_.gpu() != nullptr && comm_.gpu()->capturing()) throw Failure(reason);
+  if (captured_) throw Failure(reason);
   exchange({kernels::kRefusal, nullptr, 0}, nullptr);
   confess(reason.status(), fmt::format("rank {}: {}", comm_.rank(), reason.what()));
 }

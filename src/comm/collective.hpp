@@ -65,6 +65,18 @@ class Collective {
     }
   }
 
+  // Runs a step on a GPU that no exchange will follow. If the driver fails it, peers would wait for
+  // this rank, so that breaks the communicator. A captured call concerns no peer yet.
+  template <class Step>
+  auto or_break(Step step) {
+    try {
+      return step();
+    } catch (const Failure& failure) {
+      if (captured_ || failure.status() == TW_INVALID_ARGUMENT || comm_.health().broken()) throw;
+      throw comm_.health().fail(failure);
+    }
+  }
+
   // Stands in for the next exchange, and fails the call on every rank.
   [[noreturn]] void refuse(const Failure& reason);
 
@@ -183,6 +195,7 @@ class Collective {
   void raise_halt(bool awaited = false);
 
   Communicator& comm_;
+  bool captured_ = false;
   bool explaining_ = false;
 };
 

@@ -63,11 +63,10 @@ void Collective::meet_siblings() {
 
 void Collective::enqueue(const GpuLaunch& launch) {
   Gpu& gpu = *comm_.gpu();
-  const bool captured = gpu.capturing();
   if (comm_.health().peers_left()) {  // None of them will make this call.
     comm_.health().check([](int /*peer*/, Health::Exit /*exit*/) { return true; });
   }
-  if (captured && launch.call.awaited) {
+  if (captured_ && launch.call.awaited) {
     reject(
         "this call waits for the GPU, so it cannot be captured in a graph; only the dispatch and "
         "combine of a layer with max_tokens can");
@@ -86,22 +85,18 @@ void Collective::enqueue(const GpuLaunch& launch) {
 
   cuda::Call call = launch.call;
   std::array<void*, 3> parameters{&frame, launch.args, &call};  // A caller's kernel takes two.
-  if (!captured) meet_siblings();
-  try {
+  or_break([&] {
+    if (!captured_) meet_siblings();
     gpu.launch(launch.function, blocks, near ? launch.scratch_bytes : 0, parameters.data());
-    if (captured) return;
+    if (captured_) return;
     meet_siblings();
     gpu.mark();
-  } catch (const Failure& failure) {
-    if (captured || comm_.health().broken()) throw;
-    throw comm_.health().fail(failure);  // Peers would wait for this rank.
-  }
+  });
 }
 
 void Collective::synchronize() {
-  Gpu* gpu = comm_.gpu();
-  if (gpu->capturing()) reject("a stream that is being captured cannot be waited for");
-  gpu->mark();
+  if (captured_) reject("a stream that is being captured cannot be waited for");
+  or_break([this] { comm_.gpu()->mark(); });
   await_mark(comm_);
   raise_halt();
 }
@@ -115,7 +110,7 @@ void Collective::raise_halt(bool awaited) {
     case cuda::Cause::kNone:
       return;
     case cuda::Cause::kDisagreed:
-      if (gpu.capturing()) reject("an earlier call has failed: synchronize before capturing");
+      if (captured_) reject("an earlier call has failed: synchronize before capturing");
       if (const cuda::Record& record = gpu.record(); record.label != 0) {
         gpu.explainer(record.label)(*this, record);
       }

@@ -49,11 +49,6 @@ void Gpu::set_stream(void* stream) {
   card_->set_stream(stream);
 }
 
-// Siblings would wait for each other in one stream.
-void Gpu::use_default_stream() {
-  if (siblings_.empty()) set_stream(nullptr);
-}
-
 bool Gpu::capturing() {
   const std::scoped_lock lock(mutex_);
   return card_->capture().has_value();
@@ -86,13 +81,6 @@ void Gpu::check_holds(const char* name, uintptr_t begin, uintptr_t end) {
   reject("{} is not in the GPU's memory (cuda:{})", name, index());
 }
 
-void Gpu::restride(const tw_matrix& target, const tw_matrix& source) {
-  std::array matrices{target, source};
-  std::array<void*, 2> parameters{matrices.data(), &matrices[1]};
-  launch(function(cuda::Entry::kRestride), std::min<int64_t>(source.rows, sms_), 0,
-         parameters.data());
-}
-
 void Gpu::launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters) {
   const std::scoped_lock lock(mutex_);
   card_->launch(function, blocks, near_scratch, parameters);
@@ -111,6 +99,13 @@ void Gpu::copy(void* target, const void* source, size_t bytes) {
 
 void Gpu::clear(void* target, size_t bytes) {
   if (bytes != 0) enqueue([&] { card_->clear(target, bytes); });
+}
+
+void Gpu::restride(const tw_matrix& target, const tw_matrix& source) {
+  std::array matrices{target, source};
+  std::array<void*, 2> parameters{matrices.data(), &matrices[1]};
+  const auto blocks = static_cast<uint32_t>(std::min<int64_t>(source.rows, sms_));
+  enqueue([&] { card_->launch(function(cuda::Entry::kRestride), blocks, 0, parameters.data()); });
 }
 
 void Gpu::signal(tw_window_view window, uint32_t peer, uint32_t signal) {

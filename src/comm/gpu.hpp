@@ -56,7 +56,6 @@ class Gpu {
   // These are thread-safe.
 
   void set_stream(void* stream);
-  void use_default_stream();
   [[nodiscard]] bool capturing();
   // `bytes` of the arena, for work on the stream.
   shm::Block allocate(size_t bytes);
@@ -65,10 +64,10 @@ class Gpu {
   shm::Block upload(std::span<const std::byte> bytes);
   // Fails unless kernels can use the addresses from `begin` to `end`.
   void check_holds(const char* name, uintptr_t begin, uintptr_t end);
-  void restride(const tw_matrix& target, const tw_matrix& source);
   [[nodiscard]] void* function(cuda::Entry entry) const { return card_->function(entry); }
   void launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters);
-  // These three mark their end, unless they are captured.
+  // These four mark their end, unless they are captured.
+  void restride(const tw_matrix& target, const tw_matrix& source);
   void copy(void* target, const void* source, size_t bytes);
   void clear(void* target, size_t bytes);
   void signal(tw_window_view window, uint32_t peer, uint32_t signal);

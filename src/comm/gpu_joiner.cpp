@@ -77,6 +77,7 @@ std::unique_ptr<Gpu> GpuJoiner::assemble(Settings& settings, std::span<const Let
     fail(TW_UNSUPPORTED, "{} ranks share GPU {}, which cannot run their kernels all at once",
          neighbours, card_->facts().index);
   }
+  settings.shares_gpu |= !siblings.empty();
   settings.max_sms = std::min(share, settings.max_sms.value_or(share));
   return std::make_unique<Gpu>(Gpu::Parts{
       std::move(card_), std::move(peers), static_cast<uint32_t>(rank_), arena_bytes_,

@@ -31,7 +31,7 @@ class GpuJoiner {
   // The descriptor of this rank's arena.
   Letter share(std::vector<Profile> profiles);
 
-  // `settings` then hold this rank's share of the SMs.
+  // `settings` then hold this rank's share of the GPU.
   std::unique_ptr<Gpu> assemble(Settings& settings, std::span<const Letter> letters);
 
  private:

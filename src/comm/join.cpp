@@ -65,7 +65,8 @@ class Joiner {
     meeting.all_gather({}, failure);
     if (Gpu* gpu = comm->gpu()) {
       test_gpu(*comm);
-      gpu->use_default_stream();
+      // In one stream, two threads' kernels could each stand before the one that a peer waits for.
+      if (!heritage_.settings.shares_gpu) gpu->set_stream(nullptr);
       log()(LogLevel::kInfo, "joined {} ranks; {} SMs of GPU {}", size_, gpu->sms(), gpu->index());
       return comm;
     }

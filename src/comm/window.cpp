@@ -62,7 +62,8 @@ Window::Window(const std::shared_ptr<Communicator>& comm, Collective& call, size
   });
   offsets_ = call.all_gather(signature, uint64_t{block_.offset()});
   if (Gpu* gpu = comm->gpu()) {
-    gpu->copy(table_.data(), offsets_.data(), offsets_.size() * sizeof(uint64_t));
+    call.or_break(
+        [&] { gpu->copy(table_.data(), offsets_.data(), offsets_.size() * sizeof(uint64_t)); });
   }
   if (sim::Device* sim = comm->sim()) {
     const sim::World::Lock lock(sim->world());

@@ -103,7 +103,7 @@ void combine(Collective& call, Layer& layer, const Plan& plan, const tw_matrix* 
     fail_combine(call, layer.combine_signature(), plan.round);
   }
   layer.expects_staging = report.staged;
-  operands.out.copy_out();
+  call.or_break([&] { operands.out.copy_out(); });
 }
 
 }  // namespace tilewire::ep

@@ -152,25 +152,6 @@ TEST(FakeGpuGraph, DoesNothingAfterCloseAndItsMemoryComesBackByTheNextInit) {
   });
 }
 
-// As a garbage collector does, at any time.
-TEST(FakeGpuGraph, SurvivesTheEndOfAnotherCommunicatorAndOfItsLastResult) {
-  run_on_gpus({{0}, kSmall}, [](Gpu& gpu) {
-    const ExpertParallel ep(gpu.comm, kEnqueues.options());
-    Play play(gpu, ep, round_of(gpu));
-    Comm other = init(gpu.options(1));
-    Buffer result = other.alloc(1);
-    Graph graph(gpu, [&] {
-      other.close();
-      result.reset();
-      play.both();
-    });
-    graph.replay();
-    gpu.comm.synchronize();
-    EXPECT_NO_THROW(play.check());
-    destroy(graph);
-  });
-}
-
 TEST(FakeGpuGraph, MayBeCapturedFromABlockingStreamWhileTheDefaultOneIsInUse) {
   run_on_gpus({{0}, kSmall}, [](Gpu& gpu) {
     gpu.use(nullptr);

@@ -89,6 +89,7 @@ class DriverCard final : public Card {
 
   void retire(uint32_t* word, uint32_t value) noexcept override {
     const BesideCaptures scope(gpu_.context);
+    cuEventSynchronize(mark_);  // The next fails if some stream is being captured.
     cuCtxSynchronize();
     cuMemsetD32Async(address_of(word), value, 1, own_stream_);
     cuStreamSynchronize(own_stream_);
@@ -148,14 +149,16 @@ class DriverCard final : public Card {
 
   void follow_capture(void (*ended)(void*), void* context) override {
     const InContext scope(gpu_.context);
+    CUgraph graph = nullptr;
     CUuserObject object = nullptr;
-    CUresult result =
-        cuUserObjectCreate(&object, context, ended, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    CUresult result = capture_info(stream_, nullptr, &graph).result;
+    if (graph == nullptr && result == CUDA_SUCCESS) result = CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    if (result == CUDA_SUCCESS) {
+      result = cuUserObjectCreate(&object, context, ended, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    }
     if (result != CUDA_SUCCESS) {
       ended(context);
     } else {
-      CUgraph graph = nullptr;
-      capture_info(stream_, nullptr, &graph);
       result = cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
       if (result != CUDA_SUCCESS) cuUserObjectRelease(object, 1);
     }
@@ -267,6 +270,11 @@ class DriverCard final : public Card {
   static std::optional<uint64_t> capture_of(CUstream stream) {
     cuuint64_t id = 0;
     const CaptureInfo info = capture_info(stream, &id, nullptr);
+    if (info.result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+      throw Failure(TW_INVALID_ARGUMENT,
+                    "the communicator is on the default stream while a blocking stream is being "
+                    "captured: give it that stream");
+    }
     check(info.result, "use the stream");
     if (info.status == CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
     return id;
