@@ -11,16 +11,16 @@ add_executable(dispatch_combine dispatch_combine.c)
 target_link_libraries(dispatch_combine PRIVATE tilewire::tilewire)
 
 add_executable(ring ring.cpp)
-target_compile_features(ring PRIVATE cxx_std_17)
+target_compile_features(ring PRIVATE cxx_std_23)
 target_link_libraries(ring PRIVATE tilewire::tilewire)
 
 add_executable(all_reduce all_reduce.cpp)
-target_compile_features(all_reduce PRIVATE cxx_std_17)
+target_compile_features(all_reduce PRIVATE cxx_std_23)
 target_link_libraries(all_reduce PRIVATE tilewire::tilewire)
 
 add_executable(notify notify.c)
 target_link_libraries(notify PRIVATE tilewire::tilewire)
 
 add_executable(deferred_copy deferred_copy.cpp)
-target_compile_features(deferred_copy PRIVATE cxx_std_17)
+target_compile_features(deferred_copy PRIVATE cxx_std_23)
 target_link_libraries(deferred_copy PRIVATE tilewire::tilewire)

@@ -4,8 +4,8 @@
 //   TILEWIRE_DEVICE=sim tilewire run -n 3 -- ./all_reduce
 #include "all_reduce.hpp"
 
-#include <cstdio>
 #include <cstdlib>
+#include <print>
 #include <tilewire/launch.hpp>
 #include <vector>
 
@@ -31,10 +31,10 @@ int main() try {
       right = right && values[i] == static_cast<float>(sum);
     }
   }
-  std::printf("rank %zu of %zu: the sums on %s are %s\n", rank, size, comm.info().device,
-              right ? "right" : "WRONG");
+  std::println("rank {} of {}: the sums on {} are {}", rank, size, comm.info().device,
+               right ? "right" : "WRONG");
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
-} catch (const tilewire::Error& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+} catch (const std::exception& error) {
+  std::println(stderr, "{}", error.what());
   return EXIT_FAILURE;
 }

@@ -3,9 +3,9 @@
 //
 //   tilewire run -n 3 -- ./deferred_copy
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <numeric>
+#include <print>
 #include <tilewire.hpp>
 #include <vector>
 
@@ -36,10 +36,10 @@ int main() try {
   scheduler.wait();
 
   const bool right = total == (kCount * next) + (kCount * (kCount - 1) / 2);
-  std::printf("rank %d of %d: the fetched numbers are %s\n", comm.rank(), comm.size(),
-              right ? "right" : "WRONG");
+  std::println("rank {} of {}: the fetched numbers are {}", comm.rank(), comm.size(),
+               right ? "right" : "WRONG");
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
-} catch (const tilewire::Error& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+} catch (const std::exception& error) {
+  std::println(stderr, "{}", error.what());
   return EXIT_FAILURE;
 }

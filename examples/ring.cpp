@@ -1,8 +1,8 @@
 // An all-gather made of windows and signals: each rank's number travels round a ring.
 //
 //   tilewire run -n 3 -- ./ring
-#include <cstdio>
 #include <cstdlib>
+#include <print>
 #include <tilewire.hpp>
 
 int main() try {
@@ -26,10 +26,9 @@ int main() try {
 
   bool right = true;
   for (int peer = 0; peer < size; ++peer) right = right && slots[peer] == 100 + peer;
-  std::printf("rank %d of %d: the gathered numbers are %s\n", rank, size,
-              right ? "right" : "WRONG");
+  std::println("rank {} of {}: the gathered numbers are {}", rank, size, right ? "right" : "WRONG");
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
-} catch (const tilewire::Error& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+} catch (const std::exception& error) {
+  std::println(stderr, "{}", error.what());
   return EXIT_FAILURE;
 }

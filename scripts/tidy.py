@@ -42,6 +42,9 @@ def passes(entry: dict[str, str], build: Path) -> bool:
     source = Path(entry["file"])
     # The flags are g++'s, and clang does not know them all.
     tidy = ["clang-tidy", "--quiet", f"-p={build}", "--extra-arg=-Wno-error", str(source)]
+    # Left alone, clang would read the system's standard library, which may be an older one.
+    runtime = output_of([entry["command"].split()[0], "-print-libgcc-file-name"], str(build))
+    tidy.append(f"--extra-arg=--gcc-install-dir={Path(runtime.strip()).resolve().parent}")
     if source.suffix == ".c":
         tidy.append(r"--header-filter=\.h$")
     passed = CACHE / digest(entry, tidy)

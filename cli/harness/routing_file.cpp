@@ -60,7 +60,7 @@ Json parse(std::string_view text, size_t first_line, const char* hint) {
          first_line + std::ranges::count(before, '\n'), before.size() - before.rfind('\n'),
          cause.substr(0, cause.find("; last read")), hint);
   } catch (const Json::out_of_range&) {
-    if (text.find('\n') != std::string_view::npos) fail("a number is too large for a float64");
+    if (text.contains('\n')) fail("a number is too large for a float64");
     fail("line {}: a number is too large for a float64", first_line);
   }
 }
@@ -256,7 +256,7 @@ std::unique_ptr<Routing> open_routing(const RoutingOptions& options) {
   }
   try {
     const std::string text = read_file(options.file);
-    const auto has = [&](const char* key) { return text.find(key) != std::string::npos; };
+    const auto has = [&](const char* key) { return text.contains(key); };
     if (has("\"logical_count\"") && !has("\"topk_ids\"")) return read_counts(text, options);
     return TraceReader(options).read(text);
   } catch (const std::runtime_error& error) {

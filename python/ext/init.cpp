@@ -65,7 +65,7 @@ std::string to_device(nb::handle device) {
     refuse("device must be a name such as 'cpu' or 'cuda:0', not {}", class_of(device));
   }
   std::string name = text_of(device);
-  if (name.find('\0') != std::string::npos) refuse("device has a null character");
+  if (name.contains('\0')) refuse("device has a null character");
   return name;
 }
 

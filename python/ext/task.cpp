@@ -45,7 +45,7 @@ auto in_python(Call call) {
 PyTask& task_of(void* context) { return *nb::inst_ptr<PyTask>(static_cast<PyObject*>(context)); }
 
 const char* run(void* context, tw_task self) {
-  return in_python([&]() -> const char* {
+  return in_python([&] -> const char* {
     PyTask& task = task_of(context);
     const PyTask* outer = std::exchange(running, &task);
     task.result = nb::steal(PyObject_Call(task.function.ptr(), task.arguments.ptr(), nullptr));

@@ -50,7 +50,7 @@ std::vector<Cgroup> cgroups(const std::string& controller) {
   for (std::string id, list, path;
        getline(file, id, ':') && getline(file, list, ':') && getline(file, path);) {
     const bool unified = list.empty();
-    if (!unified && ("," + list + ",").find("," + controller + ",") == std::string::npos) continue;
+    if (!unified && !("," + list + ",").contains("," + controller + ",")) continue;
     const std::string mount = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
     for (; path.size() > 1; path.resize(path.rfind('/'))) {
       found.push_back({mount + path + "/", unified});

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
+#include <utility>
 
 #include "base/error.hpp"
 #include "base/patience.hpp"
@@ -80,7 +81,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"TILEWIRE_SIM_DROP", "none",
      "A step for sim to leave out, to see whether a test notices: write_back, invalidate, drain or "
      "wait, then @FILE:LINE.",
-     false, [](View value, Settings& s) { return (s.sim_drop = value).find('@') != View::npos; }},
+     false, [](View value, Settings& s) { return (s.sim_drop = value).contains('@'); }},
     {"TILEWIRE_LOG", "off", "What goes to standard error: off, info or debug.", false, parse_log},
     {"TILEWIRE_THREADS", "the rank's share of its cores",
      "Threads for large batches, 1 or more. Affinity and the cgroup's quota still cap it.", false,
@@ -129,7 +130,7 @@ std::string_view environment(const char* name) {
 
 std::span<const Setting> all_settings() { return kSettings; }
 
-const char* device_name(DeviceKind kind) { return kDeviceNames[static_cast<size_t>(kind)]; }
+const char* device_name(DeviceKind kind) { return kDeviceNames[std::to_underlying(kind)]; }
 
 bool Settings::choose_device(std::string_view name) {
   constexpr std::string_view kNumbered = "cuda:";

@@ -50,8 +50,7 @@ void Collective::meet_siblings() {
   cpu::Core::release(own, kernel.count);  // Pairs with the wait in AwaitSiblings.
   link.wake(link, {0, link.size()});
   Wait wait(comm_, [&kernel](int peer, Health::Exit exit) {
-    if (std::ranges::find(kernel.siblings, peer) != kernel.siblings.end())
-      return kernel.behind(peer);
+    if (std::ranges::contains(kernel.siblings, peer)) return kernel.behind(peer);
     return exit != Health::Exit::kClosed;
   });
   if (wait.run(kernel, comm_.heritage().patience.timeout_ns)) return;

@@ -18,7 +18,7 @@ Communicator::Communicator(Parts parts)
               gpu_ ? gpu_->record().departed : nullptr),
       device_(heritage_.budget, link_.bell(link_.rank())),
       sim_(heritage_.world ? simulate(parts.identity) : nullptr),
-      copies_(*this, [this]() -> std::unique_ptr<CopyEngine> {
+      copies_(*this, [this] -> std::unique_ptr<CopyEngine> {
         if (sim_) return std::make_unique<sim::Engine>(*sim_);
         return std::make_unique<cpu::Engine>(heritage_.budget, link_.bell(link_.rank()));
       }) {

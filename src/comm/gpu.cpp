@@ -126,9 +126,9 @@ void Gpu::finish_graphs() {
   card_->synchronize();
 }
 
-void Gpu::remember(uint64_t label, Explainer explainer) {
+void Gpu::remember(uint64_t label, const Explainer& explainer) {
   const std::scoped_lock lock(mutex_);
-  explainers_.try_emplace(label, std::move(explainer));
+  explainers_.try_emplace(label, explainer);
 }
 
 Gpu::Explainer Gpu::explainer(uint64_t label) {

@@ -83,7 +83,7 @@ class Gpu {
   // Waits for the GPU, and lets go of the peers.
   void retire() noexcept;
 
-  void remember(uint64_t label, Explainer explainer);
+  void remember(uint64_t label, const Explainer& explainer);
   [[nodiscard]] Explainer explainer(uint64_t label);
 
  private:

@@ -74,7 +74,7 @@ void Health::look() {
 
 void Health::note_departure(int peer) {
   const std::scoped_lock lock(mutex_);
-  if (std::ranges::find(departed_, peer) != departed_.end()) return;
+  if (std::ranges::contains(departed_, peer)) return;
   departed_.push_back(peer);
   flag(peer);
   peers_left_.store(true, std::memory_order_relaxed);  // The fence below orders it.

@@ -48,6 +48,7 @@ Gpu::Gpu(Rank& member, const Rig& rig)
       device_("cuda:" + std::to_string(index)),
       timeout_(rig.timeout) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): ending the job fails the test, as it should
 Gpu::~Gpu() {
   for (std::atomic<bool>& flag : flags_) flag = true;
   comm.reset();

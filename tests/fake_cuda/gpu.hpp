@@ -87,7 +87,7 @@ class Graph {
         CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
-  ~Graph() { destroy(); }
+  ~Graph() { destroy(); }  // NOLINT(bugprone-exception-escape): as for Gpu
 
   void replay() const;
   void destroy();

@@ -82,8 +82,8 @@ void cross_special_values() {
   std::vector<Vector> vectors;
   // The largest value and half of its last place sum to the least that overflows.
   const double half_place = std::ldexp(epsilon(Type), std::ilogb(largest(Type)) - 1);
-  for (const double value :
-       {0.0, tiniest(Type), 1.0, half_place, largest(Type), double{kInfinity}, std::nan("")}) {
+  for (const double value : {0.0, tiniest(Type), 1.0, half_place, largest(Type),
+                             std::numeric_limits<double>::infinity(), std::nan("")}) {
     for (const double sign : {1, -1}) {
       const auto bits = static_cast<uint32_t>(encode(sign * value, Type));
       vectors.push_back(vector_of(bits, 0, bits, Type));

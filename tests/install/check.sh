@@ -21,8 +21,7 @@ runs_right() {
 }
 
 examples_build_and_run_through_find_package() {
-  "$CMAKE" -S "$examples" -B build -DCMAKE_PREFIX_PATH="$prefix" \
-    -DCMAKE_CXX_STANDARD=17 -DCMAKE_CXX_EXTENSIONS=OFF
+  "$CMAKE" -S "$examples" -B build -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_EXTENSIONS=OFF
   "$CMAKE" --build build
   runs_right build/dispatch_combine
   runs_right build/ring

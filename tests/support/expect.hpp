@@ -33,9 +33,7 @@ tw_status status_of(const Call& call) {
   }
 }
 
-inline bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
+inline bool contains(std::string_view text, std::string_view part) { return text.contains(part); }
 
 template <class... Parts>
 testing::AssertionResult failed(tw_status status, tw_status wanted, const Parts&... parts) {

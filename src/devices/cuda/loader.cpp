@@ -1,6 +1,8 @@
 // Finds the module beside the library.
 #include <dlfcn.h>
 
+#include <array>
+#include <climits>
 #include <filesystem>
 
 #include "base/error.hpp"
@@ -9,28 +11,29 @@
 namespace tilewire::cuda {
 namespace {
 
-// Resolved at load: the library's own path may be relative to a directory that is left later.
-const std::filesystem::path* const kModulePath = []() noexcept {
-  Dl_info library{};
-  dladdr(reinterpret_cast<void*>(&Driver::get), &library);
-  std::error_code ignored;
-  return new std::filesystem::path(
-      std::filesystem::weakly_canonical(library.dli_fname, ignored).parent_path() /
-      "libtilewire-cuda.so");
-}();
+// The loader remembers the directory, even if it found the library by a relative path.
+std::filesystem::path module_path() {
+  Dl_info ignored{};
+  void* library = nullptr;
+  std::array<char, PATH_MAX> directory{};
+  dladdr1(reinterpret_cast<void*>(&Driver::get), &ignored, &library, RTLD_DL_LINKMAP);
+  dlinfo(library, RTLD_DI_ORIGIN, directory.data());
+  return std::filesystem::path(directory.data()) / "libtilewire-cuda.so";
+}
 
 Driver& load() {
-  if (!std::filesystem::exists(*kModulePath)) {
+  const std::filesystem::path path = module_path();
+  if (!std::filesystem::exists(path)) {
     fail(TW_UNSUPPORTED, "tilewire was built without the CUDA toolkit: there is no {}",
-         kModulePath->string());
+         path.string());
   }
-  void* module = dlopen(kModulePath->c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   // NOLINTNEXTLINE(concurrency-mt-unsafe): its text is the thread's own
   if (module == nullptr) fail(TW_UNSUPPORTED, "cannot load NVIDIA's driver: {}", dlerror());
   auto* entry = reinterpret_cast<Driver* (*)(int)>(dlsym(module, Driver::kSymbol));
   Driver* driver = entry == nullptr ? nullptr : entry(Driver::kVersion);
   if (driver == nullptr) {
-    fail(TW_UNSUPPORTED, "{} is from another version of tilewire", kModulePath->string());
+    fail(TW_UNSUPPORTED, "{} is from another version of tilewire", path.string());
   }
   return *driver;
 }

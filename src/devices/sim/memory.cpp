@@ -13,7 +13,7 @@ constexpr size_t kMostBytesOfAWindow = size_t{4} << 20;  // over all its parts
 
 void Memory::note_load(uintptr_t address) {
   const uintptr_t page = page_of(address);
-  if (!in_arenas(page) || std::ranges::find(loaded_pages_, page) != loaded_pages_.end()) return;
+  if (!in_arenas(page) || std::ranges::contains(loaded_pages_, page)) return;
   if (loaded_pages_.size() == kMostLoadedPages) loaded_pages_.pop_front();
   loaded_pages_.push_back(page);
 }

@@ -51,7 +51,7 @@ std::vector<const void*> used_by(const kernels::DirectLink& link, size_t /*near*
 
 template <class First, class... Rest>
 Task bind(void (*kernel)(First, Rest...), void** parameters, unsigned blocks, size_t near) {
-  auto next = [unread = parameters]() mutable { return *unread++; };
+  auto next = [unread = parameters] mutable { return *unread++; };
   const std::tuple values{parameter<First>(next()), parameter<Rest>(next())...};
   return {[=, &killed = context().faulted] {
             run_grid(blocks, cuda::kBlockThreads, [&] { std::apply(kernel, values); }, killed);

@@ -79,7 +79,8 @@ void remove(Ranges& ranges, CUdeviceptr address) {
 }
 
 void drop_pages(CUdeviceptr address, size_t bytes) {
-  static_cast<void>(mmap(pages_of(address), bytes, PROT_NONE, kNoPages | MAP_FIXED, -1, 0));
+  require(mmap(pages_of(address), bytes, PROT_NONE, kNoPages | MAP_FIXED, -1, 0) != MAP_FAILED,
+          "the fake cannot drop pages");
 }
 
 CUdeviceptr take_addresses(size_t bytes) {
@@ -106,7 +107,7 @@ void copy(void* target, const void* source, size_t bytes) {
   std::memcpy(target, source, bytes);
 }
 
-void write(CUstream stream, CUdeviceptr target, std::string bytes) {
+void write(CUstream stream, CUdeviceptr target, const std::string& bytes) {
   require(find_device_memory(target, bytes.size()) != nullptr, "the target is not device memory");
   enqueue(stream, {[=] { bytes.copy(static_cast<char*>(pages_of(target)), bytes.size()); },
                    {reinterpret_cast<void*>(target)}});

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <string>
@@ -32,7 +33,9 @@ enum Traits : unsigned {
   kTakesEffect = 16,
 };
 
-struct Refusal {
+struct Refusal : std::exception {
+  explicit Refusal(CUresult code) : result(code) {}
+
   CUresult result;
 };
 

@@ -7,6 +7,8 @@
 
 namespace tilewire::fake {
 
+// NOLINTBEGIN(misc-use-internal-linkage): the driver's public types hold these
+
 // What has been enqueued. Each runs on a thread of its own, once those before it are done.
 struct Work {
   CUctx_st* context = nullptr;
@@ -22,6 +24,8 @@ struct Program {
   std::vector<Task> tasks;
   std::vector<std::shared_ptr<void>> user_objects;
 };
+
+// NOLINTEND(misc-use-internal-linkage)
 
 }  // namespace tilewire::fake
 
@@ -85,7 +89,8 @@ void perform(const std::shared_ptr<Work>& work) {
   await(work->after);
   CUctx_st* context = work->context;
   const unsigned blocks = work->task.blocks;
-  if (blocks != 0 && std::cmp_greater(context->running_blocks += blocks, machine().sms)) {
+  if (blocks != 0) context->running_blocks += blocks;
+  if (blocks != 0 && std::cmp_greater(context->running_blocks, machine().sms)) {
     object("the blocks that wait for each other are not all resident");
   }
   held.reset();

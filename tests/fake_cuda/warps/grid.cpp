@@ -119,6 +119,7 @@ void run_block(Position position, unsigned threads, const std::function<void()>&
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel,
               const std::atomic<bool>& killed) {
   std::vector<std::jthread> running;
+  running.reserve(blocks);
   for (unsigned index = 0; index < blocks; ++index) {
     running.emplace_back(run_block, Position{{}, {index}, {blocks}}, threads, std::cref(kernel),
                          std::cref(killed));

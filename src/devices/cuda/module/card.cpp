@@ -110,7 +110,7 @@ class DriverCard final : public Card {
   }
 
   [[nodiscard]] void* function(Entry entry) const override {
-    return gpu_.entries[static_cast<size_t>(entry)];
+    return gpu_.entries[std::to_underlying(entry)];
   }
 
   void download(void* target, const void* source, size_t bytes) override {
@@ -167,6 +167,7 @@ class DriverCard final : public Card {
 
   void launch(void* function, uint32_t blocks, size_t near_scratch, void** parameters) override {
     const InContext scope(gpu_.context);
+    // NOLINTNEXTLINE(readability-suspicious-call-argument): a grid is made of blocks
     check(cuLaunchKernel(static_cast<CUfunction>(function), blocks, 1, 1, kBlockThreads, 1, 1,
                          near_scratch, stream_, parameters, nullptr),
           "launch a kernel");
