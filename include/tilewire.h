@@ -162,11 +162,13 @@ TW_API tw_status tw_split(tw_comm comm, int color, int key, tw_comm* part);
 TW_API tw_status tw_abort(tw_comm comm);
 
 /* Fails as the next call would if the communicator is broken, a peer has died, or a GPU has found
- * an error. Waits only in the last case, for the peers to find it too and say what they called. */
+ * an error. In the last case, the thread of the latest collective call waits for the peers to say
+ * what they called; any other thread only learns that there is an error, and leaves it pending. */
 TW_API tw_status tw_check(tw_comm comm);
 
 /* Puts the later calls of a CUDA communicator on `stream`, a cudaStream_t, behind all that the
- * stream before it holds now; that one must still exist. Until then they use the default stream.
+ * stream before it holds now. It must exist until it is replaced or the communicator is closed.
+ * At first they use the default stream.
  * Ranks that share a process and a GPU need a stream each, and start with one of the library's. */
 TW_API tw_status tw_set_stream(tw_comm comm, void* stream);
 

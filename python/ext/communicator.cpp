@@ -73,6 +73,12 @@ void barrier(Communicator& self) {
   raise_if_failed(without_gil([&] { return tw_barrier(comm); }));
 }
 
+void check(const Communicator& self) {
+  const tw_comm comm = self.handle("check");
+  self.keep_following_own();
+  raise_if_failed(without_gil([&] { return tw_check(comm); }));
+}
+
 void synchronize(Communicator& self) {
   const tw_comm comm = self.handle("synchronize");
   self.keep_following();
@@ -90,6 +96,7 @@ void set_stream(Communicator& self, nb::handle stream) {
 std::unique_ptr<Communicator> split(const Communicator& self, nb::handle color, nb::handle key) {
   const tw_comm comm = self.handle("split");
   const auto order = collectively(comm, "split", [&] {
+    self.keep_following();
     return std::pair(color.is_none() ? -1 : to_integer<int>(color, "color"),
                      to_integer<int>(key, "key"));
   });
@@ -165,17 +172,17 @@ void Communicator::close() {
   raise_if_failed(status);
 }
 
-void Communicator::set_stream(void* stream) {
+void Communicator::set_stream(void* stream) const {
   const tw_comm comm = handle("set_stream");
-  follows_torch_ = false;
+  torch_thread_.reset();
   if (stream_ == stream) return;
   raise_if_failed(without_gil([&] { return tw_set_stream(comm, stream); }));
   stream_ = stream;
 }
 
-void Communicator::follow_torch() {
+void Communicator::follow_torch() const {
   set_stream(torch::current_stream(gpu_));
-  follows_torch_ = true;
+  torch_thread_ = std::this_thread::get_id();
 }
 
 Place Communicator::place_on_gpu(std::initializer_list<nb::handle> arrays) {
@@ -207,6 +214,7 @@ Buffer Communicator::allocate(std::span<const int64_t> shape, int64_t item_bytes
 void Communicator::reject_signature(const char* call, const char* parameters, const nb::args& args,
                                     const nb::kwargs& kwargs) const {
   collectively(handle(call), call, [&] {
+    keep_following();
     std::vector<std::string> given;
     for (const nb::handle value : args) given.emplace_back(class_of(value));
     for (const auto [keyword, value] : kwargs) {
@@ -240,8 +248,7 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
                    "How often this rank has asked the system for more shared memory.")
       .def("abort", plain_call("abort", tw_abort),
            "Break the communicator, from any thread: calls fail on every rank.")
-      .def("check", plain_call("check", tw_check),
-           "Raise what the next call would if the communicator is broken. Waits for no call.")
+      .def("check", check, "Raise what the next call would if the communicator is broken.")
       .def("synchronize", synchronize,
            "Wait for this rank's calls on its GPU, if any, then check().")
       .def("set_stream", set_stream, "stream"_a.none(),

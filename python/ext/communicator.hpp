@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <thread>
 
 #include "errors.hpp"
 #include "in_flight.hpp"
@@ -37,12 +38,16 @@ class Communicator {
     return on_gpu() ? place_on_gpu(arrays) : Place{};
   }
   // Both put the later calls on a stream, behind the earlier ones.
-  void set_stream(void* stream);
-  void follow_torch();
+  void set_stream(void* stream) const;
+  void follow_torch() const;
   // Readies a call without arrays, which follows torch if the call before it did. A graph may have
   // been replayed on another stream than it was captured on.
-  void keep_following() {
-    if (follows_torch_) follow_torch();
+  void keep_following() const {
+    if (torch_thread_) follow_torch();
+  }
+  // The same for a call that any thread may make, whose stream counts only if it made that call.
+  void keep_following_own() const {
+    if (torch_thread_ == std::this_thread::get_id()) follow_torch();
   }
 
   // Shared memory for a C-contiguous array.
@@ -61,8 +66,9 @@ class Communicator {
   int rank_;
   int size_;
   int gpu_;
-  std::optional<void*> stream_;  // The last one given to the library.
-  bool follows_torch_ = false;
+  // Notes of the library's state: its stream, and the thread whose torch stream that is.
+  mutable std::optional<void*> stream_;
+  mutable std::optional<std::thread::id> torch_thread_;
   InFlight in_flight_;
 };
 

@@ -153,11 +153,11 @@ class PyExpertParallel {
     };
     const tw_comm comm = comm_->handle("combine");
     Arguments in = collectively(comm, "combine", [&] {
+      const Place place = comm_->place_for({y, weights, out});
       const PyDispatched* d = nullptr;
       if (!nb::try_cast(dispatched, d, false) || d == nullptr) {
         refuse("d must be what dispatch returned, not {}", class_of(dispatched));
       }
-      const Place place = comm_->place_for({y, weights, out});
       Arguments read{Matrix(y, "y", place),
                      Matrix::or_none(weights, "weights", place),
                      {},

@@ -56,8 +56,11 @@ Settings settings_for(const tw_init_options& options) {
 void finish_enqueued(Communicator& comm) {
   if (comm.gpu() == nullptr || comm.busy() || comm.health().broken()) return;
   try {
+    Gpu& gpu = *comm.gpu();
+    const bool replays = gpu.has_graphs() && !gpu.capturing();
+    if (replays) gpu.mark();  // Unlike the wait for all streams, this one can be interrupted.
     await_mark(comm);
-    comm.gpu()->finish_graphs();
+    if (replays) gpu.finish_all_streams();
   } catch (const Failure& failure) {
     comm.health().fail(failure);
   }
@@ -138,12 +141,13 @@ tw_status tw_abort(tw_comm comm) {
 tw_status tw_check(tw_comm comm) {
   return guard("check", [&] {
     const auto self = handles().comms.get(comm.id);
-    // A call in progress raises it by itself.
-    if (self->gpu() != nullptr && self->gpu()->halt().cause != cuda::Cause::kNone &&
-        !self->busy()) {
-      const Collective call(*self);
+    const Gpu* gpu = self->gpu();
+    const bool halted = gpu != nullptr && gpu->halt().cause != cuda::Cause::kNone;
+    if (halted && gpu->is_caller()) {
+      const Collective raises(*self);
     }
     self->check();
+    if (halted) gpu->report_halt();
   });
 }
 

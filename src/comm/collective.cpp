@@ -65,6 +65,7 @@ Signature::Signature(std::string text) : text_(std::move(text)) {
 // It delegates, so that the destructor runs if this body throws.
 Collective::Collective(Communicator& comm) : Collective(comm, Entering{}) {
   if (comm.gpu() == nullptr) return;
+  comm.gpu()->note_caller();
   captured_ = or_break([&] { return comm.gpu()->capturing(); });
   raise_halt();
 }

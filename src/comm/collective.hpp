@@ -189,7 +189,8 @@ class Collective {
   // In collective_gpu.cpp:
   void launch_on_gpu(const GpuLaunch& launch, void* report, size_t report_bytes);
   bool exchange_on_gpu(const kernels::Notice& notice, void* bodies);
-  void enqueue(const GpuLaunch& launch);
+  shm::Block workspace_for(const GpuLaunch& launch);
+  void enqueue(const GpuLaunch& launch, const shm::Block& workspace);
   void meet_siblings();
   // `awaited`: the latest launch may be an exchange whose caller explains its disagreement.
   void raise_halt(bool awaited = false);

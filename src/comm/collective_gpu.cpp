@@ -38,6 +38,14 @@ struct AwaitSiblings {
   uint64_t count;
 };
 
+uint32_t blocks_of(const GpuLaunch& launch, const Gpu& gpu) {
+  return std::clamp(launch.blocks, 1U, gpu.sms());
+}
+
+bool scratch_is_near(const GpuLaunch& launch) {
+  return launch.scratch_bytes <= cuda::kMostNearScratch;
+}
+
 }  // namespace
 
 // Much of what a thread may do, such as freeing memory, waits for every kernel of the process. So
@@ -60,28 +68,29 @@ void Collective::meet_siblings() {
   throw time_out(absent, "");
 }
 
-void Collective::enqueue(const GpuLaunch& launch) {
-  Gpu& gpu = *comm_.gpu();
-  if (comm_.health().peers_left()) {  // None of them will make this call.
-    comm_.health().check([](int /*peer*/, Health::Exit /*exit*/) { return true; });
-  }
+shm::Block Collective::workspace_for(const GpuLaunch& launch) {
   if (captured_ && launch.call.awaited) {
     reject(
         "this call waits for the GPU, so it cannot be captured in a graph; only the dispatch and "
         "combine of a layer with max_tokens can");
   }
-  const uint32_t blocks = std::clamp(launch.blocks, 1U, gpu.sms());
-  const bool near = launch.scratch_bytes <= cuda::kMostNearScratch;
-  const size_t workspace_bytes = blocks * (launch.shared_bytes + (near ? 0 : launch.scratch_bytes));
-  shm::Block workspace;
-  cuda::Frame frame{gpu.link(), &gpu.record(), comm_.heritage().patience.timeout_ns,
-                    nullptr,    nullptr,       launch.scratch_bytes};
-  if (workspace_bytes != 0) {
-    workspace = prepare([&] { return gpu.allocate(workspace_bytes); });
-    frame.shared = workspace.data();
-    if (!near) frame.scratch = workspace.data() + (blocks * launch.shared_bytes);
-  }
+  Gpu& gpu = *comm_.gpu();
+  const size_t bytes = blocks_of(launch, gpu) *
+                       (launch.shared_bytes + (scratch_is_near(launch) ? 0 : launch.scratch_bytes));
+  return bytes == 0 ? shm::Block() : prepare([&] { return gpu.allocate(bytes); });
+}
 
+void Collective::enqueue(const GpuLaunch& launch, const shm::Block& workspace) {
+  Gpu& gpu = *comm_.gpu();
+  const uint32_t blocks = blocks_of(launch, gpu);
+  const bool near = scratch_is_near(launch);
+  char* shared = workspace ? workspace.data() : nullptr;
+  cuda::Frame frame{gpu.link(),
+                    &gpu.record(),
+                    comm_.heritage().patience.timeout_ns,
+                    shared,
+                    near ? nullptr : shared + (blocks * launch.shared_bytes),
+                    launch.scratch_bytes};
   cuda::Call call = launch.call;
   std::array<void*, 3> parameters{&frame, launch.args, &call};  // A caller's kernel takes two.
   or_break([&] {
@@ -132,7 +141,10 @@ void Collective::raise_halt(bool awaited) {
 }
 
 void Collective::launch_on_gpu(const GpuLaunch& launch, void* report, size_t report_bytes) {
-  enqueue(launch);
+  if (comm_.health().peers_left()) {  // None of them will make this exchange.
+    comm_.health().check([](int /*peer*/, Health::Exit /*exit*/) { return true; });
+  }
+  enqueue(launch, workspace_for(launch));
   if (!launch.call.awaited) return;
   await_mark(comm_);
   raise_halt(true);
@@ -140,8 +152,9 @@ void Collective::launch_on_gpu(const GpuLaunch& launch, void* report, size_t rep
 }
 
 void Collective::launch_agreed(const Signature& signature, const GpuLaunch& launch) {
+  const shm::Block workspace = workspace_for(launch);
   agree(signature);
-  enqueue(launch);
+  enqueue(launch, workspace);
   // Such a kernel cannot tell whom it waits for. A peer that has closed had finished its own.
   Wait wait(comm_, [](int /*peer*/, Health::Exit exit) { return exit != Health::Exit::kClosed; });
   poll_gpu(comm_, wait, INT64_MAX, [this] { return comm_.gpu()->reached_mark(); });

@@ -69,6 +69,7 @@ shm::Block Communicator::allocate(size_t bytes) {
   shm::Block block = take(bytes);
   // Checked afterwards: a call that fails breaks the communicator before it frees its blocks.
   if (health_.broken()) check();
+  if (gpu_ && gpu_->halt().cause > cuda::Cause::kDisagreed) gpu_->report_halt();
   return block;
 }
 

@@ -44,6 +44,21 @@ cuda::Halt Gpu::halt() const {
   return cuda::Halt::of(__atomic_load_n(&record_->halt, __ATOMIC_ACQUIRE));
 }
 
+void Gpu::report_halt() const {
+  const auto [cause, rank] = halt();
+  const auto origin = static_cast<int>(rank);
+  switch (cause) {
+    case cuda::Cause::kNone:
+      return;
+    case cuda::Cause::kDisagreed:
+      fail(TW_MISMATCH, "an enqueued call has failed; its thread's next call will say why");
+    case cuda::Cause::kTimedOut:
+      throw Failure(TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin);
+    case cuda::Cause::kDeparted:
+      throw Failure(TW_PEER_LOST, fmt::format("rank {} has left or given up", origin), origin);
+  }
+}
+
 void Gpu::set_stream(void* stream) {
   const std::scoped_lock lock(mutex_);
   card_->set_stream(stream);
@@ -118,12 +133,10 @@ void Gpu::mark() {
   card_->mark();
 }
 
-void Gpu::finish_graphs() {
+bool Gpu::has_graphs() {
   Captures::sweep();
-  std::unique_lock lock(mutex_);
-  if (!captures_.any()) return;
-  lock.unlock();
-  card_->synchronize();
+  const std::scoped_lock lock(mutex_);
+  return captures_.any();
 }
 
 void Gpu::remember(uint64_t label, const Explainer& explainer) {

@@ -1,6 +1,7 @@
 // A rank's GPU: its memory, its stream, and what its kernels have told the host.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -8,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "base/log.hpp"
@@ -55,6 +57,15 @@ class Gpu {
 
   // These are thread-safe.
 
+  // Only the thread that made the latest collective call may clear a halt, so that it learns of
+  // it. Relaxed: a thread finds its own id only by having stored it.
+  void note_caller() { caller_.store(std::this_thread::get_id(), std::memory_order_relaxed); }
+  [[nodiscard]] bool is_caller() const {
+    return caller_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+  }
+  // For any other use: fails if a kernel has halted, and leaves it so.
+  void report_halt() const;
+
   void set_stream(void* stream);
   [[nodiscard]] bool capturing();
   // `bytes` of the arena, for work on the stream.
@@ -77,8 +88,9 @@ class Gpu {
   }
   void mark();
   [[nodiscard]] bool reached_mark() { return card_->reached_mark(); }
-  // Waits for replays too, which the library never sees launched.
-  void finish_graphs();
+  // Whether a graph may be replaying, which the library never sees launched.
+  [[nodiscard]] bool has_graphs();
+  void finish_all_streams() { card_->synchronize(); }
 
   // Waits for the GPU, and lets go of the peers.
   void retire() noexcept;
@@ -97,6 +109,7 @@ class Gpu {
   uint32_t sms_;
   std::vector<int> siblings_;
   bool retired_ = false;
+  std::atomic<std::thread::id> caller_;
 
   std::mutex mutex_;  // for the card's stream, and the rest
   Captures captures_;

@@ -22,9 +22,8 @@ namespace tilewire::ep {
 [[noreturn]] inline void fail_combine(Collective& call, const Signature& signature,
                                       uint64_t round) {
   if (round == 0) {
-    call.confess(
-        TW_INVALID_ARGUMENT,
-        fmt::format("rank {}: the dispatch (plan) failed, or has not run", call.comm().rank()));
+    call.confess(TW_INVALID_ARGUMENT,
+                 fmt::format("rank {}: the dispatch (plan) failed", call.comm().rank()));
   }
   call.explain(fmt::format("{} on the dispatch of step {}", signature.text(),
                            round - call.comm().heritage().settings.counter_start));

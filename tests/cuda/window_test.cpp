@@ -1,6 +1,7 @@
 // Windows in a GPU's memory, from the host and from the caller's own kernels.
 #include <algorithm>
 #include <numeric>
+#include <thread>
 
 #include "cuda/exchange.hpp"
 #include "cuda/user_kernels.hpp"
@@ -99,6 +100,18 @@ TEST_F(GpuWindows, TheCallersKernelsPutSignalAndWait) {
 
 TEST_F(GpuWindows, TheCallersKernelsSanitized) {
   run_threads({1}, {.timeout = 30s, .deadline = 120s}, reduce_and_pass_on);
+}
+
+TEST_F(GpuWindows, ARankMayCloseAsSoonAsItsOwnKernelHasEnded) {
+  run_processes(2, [](Gpu& gpu) {
+    const Window window = gpu.comm.window(16);
+    const DeviceBytes local = gpu.allocate(16);
+    gpu.upload(local.get(), pattern(16, gpu.rank, 0).data(), 16);
+    if (gpu.rank == 0) std::this_thread::sleep_for(100ms);  // Its peer is napping by then.
+    launch_pass_on(gpu.comm, window, local.get(), 16, gpu.rank);
+    if (gpu.rank == 0) return;
+    EXPECT_EQ(read(gpu, window.data<char>(), 16), pattern(16, 0, 0));
+  });
 }
 
 TEST_F(GpuWindows, AKernelThatWaitsInVainTimesOutAndLeavesTheGpuUsable) {

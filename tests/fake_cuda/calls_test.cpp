@@ -177,6 +177,33 @@ TEST(FakeGpuCalls, APeerThatFailsAfterASplitsFirstExchangeEndsTheSplit) {
   });
 }
 
+TEST(FakeGpuCalls, AnotherThreadsCheckLeavesAnErrorForTheThreadThatMadeTheCall) {
+  run_on_gpus({kApart, kSmall}, [](Gpu& gpu) {
+    const ExpertParallel ep(gpu.comm, kEnqueues.options());
+    Round round(kEnqueues, 0, gpu.size, kTokens);
+    round.batches[1][2].ids[0] = 99;
+    Play play(gpu, ep, round);
+    play.dispatch();
+    gpu.wait();
+    std::thread([&] { EXPECT_FAILS(gpu.comm.check(), TW_MISMATCH, "enqueued call"); }).join();
+    EXPECT_FAILS(gpu.comm.check(), TW_INVALID_ARGUMENT, "expert 99");
+    expect_usable(gpu);
+  });
+}
+
+TEST(FakeGpuCalls, NothingIsAllocatedOnceAKernelHasTimedOut) {
+  run_on_gpus({kApart, kSmall, 1s}, [](Gpu& gpu) {
+    if (gpu.rank == 0) {
+      const ExpertParallel ep(gpu.comm, kEnqueues.options());
+      Play play(gpu, ep, Round(kEnqueues, 0, gpu.size, kTokens));
+      play.dispatch();
+      gpu.wait();
+      EXPECT_FAILS(gpu.comm.alloc(1), TW_TIMEOUT, "rank 0");
+    }
+    gpu.meet();
+  });
+}
+
 TEST(FakeGpuCalls, CloseFinishesThemAndTheirResultsOutliveIt) {
   run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());

@@ -19,7 +19,7 @@ inline constexpr uint32_t kMostRanks = 256;
 enum class Cause : uint8_t {
   kNone,
   kDisagreed,  // All ranks stop at the same exchange, and may go on.
-  kTimedOut,   // `rank` did.
+  kTimedOut,   // `rank` did. This and the next break the communicator.
   kDeparted,   // `rank` has died, left or given up.
 };
 

@@ -66,12 +66,17 @@ class Watch {
     const kernels::DirectLink& link = frame.link;
     // Relaxed: nothing else is read.
     uint32_t reason = device_word(&frame.control()->halt).load(::cuda::memory_order_relaxed);
+    // Every block asks its own host, since the leader may have ended. Relaxed: as above.
+    const uint8_t* aborted = &frame.record->departed[link.rank()];
+    if (reason == 0 && system_word(aborted).load(::cuda::memory_order_relaxed) != 0) {
+      reason = Halt{Cause::kDeparted, link.rank()}.word();
+    }
 #pragma unroll 1
     for (uint32_t rank = lane_index(); Core::index() == 0 && rank < link.size(); rank += kLanes) {
       // Acquire: pairs with the release in Health, which follows a closing rank's last kernel.
       const bool departed =
           system_word(&frame.record->departed[rank]).load(::cuda::memory_order_acquire) != 0;
-      if (reason == 0 && departed && (rank == link.rank() || absent(link, rank))) {
+      if (reason == 0 && departed && absent(link, rank)) {
         reason = Halt{Cause::kDeparted, rank}.word();
       }
       // Pairs with the release in give_up. A peer that gave up knows better why.
