@@ -72,6 +72,7 @@ Collective::Collective(Communicator& comm) : Collective(comm, Entering{}) {
 
 Collective::Collective(Communicator& comm, Entering /*tag*/) : comm_(comm) {
   Health& health = comm.health();
+  health.look();  // A peer that has given up may have left the notice that this call waits for.
   // Whether a peer has left too early for a GPU's calls, only their kernels know.
   if (health.broken() || (health.peers_left() && comm.gpu() == nullptr)) {
     health.check([](int /*peer*/, Health::Exit /*exit*/) { return true; });

@@ -72,21 +72,8 @@ TEST_F(GpuRouting, HandlesRanksWithNoTokensOrRowsAndOneExpertWithAll) {
 
 TEST_F(GpuRouting, SkipsUnusedSlotsAndCountsRepeatedIdsWithNoStaleNan) {
   run_threads(kAllSizes, [](Gpu& gpu) {
-    const Layer layer{.top_k = 3};
-    Round poison(layer, 0, gpu.size);
-    poison.input_bits = [](const Token&, int64_t) { return ~uint64_t{0}; };
-    poison.answer_value = [](const Token&, int64_t, int64_t) { return NAN; };
-
-    Round odd(layer, 1, gpu.size);
-    odd.route([](const Token& token, int64_t slot) -> int64_t {
-      if (token.key % 8 == 0 || noise(token.key, slot) % 10 < 3) return -1;
-      return token.ids[token.key % 8 == 1 ? 0 : slot];
-    });
-    for (std::vector<Token>& batch : odd.batches) {
-      for (Token& token : batch) {
-        if (token.ids[0] < 0) token.weights[0] = NAN;
-      }
-    }
+    const Round poison = all_nan({.top_k = 3}, 0, gpu.size);
+    const Round odd = oddly_routed({.top_k = 3}, 1, gpu.size);
     for (int turn = 0; turn < kPaths; ++turn) {
       expect_correct_on_both_layers(gpu, poison, path(turn));
       expect_correct_on_both_layers(gpu, odd, path(turn));

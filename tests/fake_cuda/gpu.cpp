@@ -165,7 +165,10 @@ std::string failures_on_gpus(const Rig& rig, const std::function<void(Gpu&)>& bo
     fake::settle();
     EXPECT_EQ(fake::take_objections(), "");
     EXPECT_EQ(fake::leaks(), "");
-    EXPECT_EQ(open_descriptors(), descriptors);
+    // A sanitizer opens pipes for a moment, in threads that are still starting or ending.
+    const Clock::time_point deadline = Clock::now() + 5s;
+    await([&] { return open_descriptors() <= descriptors || Clock::now() > deadline; });
+    EXPECT_LT(Clock::now(), deadline) << "descriptors have leaked";
   };
   fake::machine() = rig.machine;  // The job's process inherits it.
   return Job(static_cast<int>(rig.gpus.size()), {.threads = true, .join = false, .deadline = 60s},

@@ -1,6 +1,7 @@
 #include "fake_cuda/play.hpp"
 
 #include <cstring>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -28,6 +29,7 @@ void* bytes_of(const tw_matrix& copy, const Array& array) {
 struct Play::Host {
   std::optional<Exchange> exchange;
   std::string complaint;
+  std::mutex ending;  // After a failed call, the stream may outlast the play and its layer.
 };
 
 Play::Play(Gpu& gpu, const ExpertParallel& ep, const Round& round, Style style)
@@ -53,6 +55,11 @@ Play::Play(Gpu& gpu, const ExpertParallel& ep, const Round& round, Style style)
   load(round);
 }
 
+Play::~Play() {
+  const std::scoped_lock lock(host_->ending);
+  host_->exchange.reset();
+}
+
 void Play::load(const Round& round) {
   const Exchange& exchange = host_->exchange.emplace(gpu_.comm, ep_, round, style_);
   const auto upload = [](const tw_matrix& copy, const Array& array) {
@@ -71,6 +78,8 @@ void Play::dispatch() {
   if (host_->exchange->place(gpu_.rank) == Place::kOverRows) y = dispatched.rows;
   gpu_.enqueue([host = host_, rows = contents(dispatched.rows), answers = contents(y),
                 counts = static_cast<const int64_t*>(fake::contents(dispatched.counts))] {
+    const std::scoped_lock lock(host->ending);
+    if (!host->exchange) return;
     tw_matrix filled = rows;
     filled.rows = std::min(rows.rows, host->exchange->row_count());
     try {

@@ -16,6 +16,9 @@ class Play {
  public:
   // Makes the arguments, and calls nothing collective.
   Play(Gpu& gpu, const ExpertParallel& ep, const Round& round, Style style = {});
+  Play(const Play&) = delete;
+  Play& operator=(const Play&) = delete;
+  ~Play();
 
   // Puts a round of the same shape in the same memory. The stream must be idle.
   void load(const Round& round);

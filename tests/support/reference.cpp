@@ -78,6 +78,28 @@ Row Round::answer(const Token& token, int64_t slot) const {
   return row;
 }
 
+Round all_nan(const Layer& layer, int number, int ranks) {
+  Round round(layer, number, ranks);
+  round.input_bits = [](const Token&, int64_t) { return ~uint64_t{0}; };
+  round.answer_value = [](const Token&, int64_t, int64_t) { return NAN; };
+  return round;
+}
+
+Round oddly_routed(const Layer& layer, int number, int ranks) {
+  Round round(layer, number, ranks);
+  round.route([](const Token& token, int64_t slot) -> int64_t {
+    if (token.key % 8 == 0 || noise(token.key, slot) % 10 < 3) return -1;
+    return token.ids[token.key % 8 == 1 ? 0 : slot];
+  });
+  for (std::vector<Token>& batch : round.batches) {
+    for (Token& token : batch) {
+      // The weight of an unused slot must not count either.
+      if (token.ids[0] < 0) token.weights[0] = NAN;
+    }
+  }
+  return round;
+}
+
 std::vector<Route> routes_to(const Round& round, int rank) {
   const auto ranks = static_cast<int>(round.batches.size());
   const std::vector<int32_t> owners = round.layer.owners(ranks);

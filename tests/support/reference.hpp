@@ -50,6 +50,11 @@ struct Round {
   std::function<double(const Token&, int64_t slot, int64_t col)> answer_value;
 };
 
+// Leaves NaN wherever the library has put a row.
+Round all_nan(const Layer& layer, int number, int ranks);
+// With unused slots, tokens that have only those, and repeated ids.
+Round oddly_routed(const Layer& layer, int number, int ranks);
+
 struct Route {
   int64_t expert;
   int source;
