@@ -5,6 +5,7 @@
 #include "all_reduce.hpp"
 
 #include <cstdlib>
+#include <iostream>
 #include <print>
 #include <tilewire/launch.hpp>
 #include <vector>
@@ -35,6 +36,6 @@ int main() try {
                right ? "right" : "WRONG");
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
-  std::println(stderr, "{}", error.what());
+  std::cerr << error.what() << '\n';
   return EXIT_FAILURE;
 }

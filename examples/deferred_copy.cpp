@@ -4,6 +4,7 @@
 //   tilewire run -n 3 -- ./deferred_copy
 #include <cstdint>
 #include <cstdlib>
+#include <iostream>
 #include <numeric>
 #include <print>
 #include <tilewire.hpp>
@@ -40,6 +41,6 @@ int main() try {
                right ? "right" : "WRONG");
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
-  std::println(stderr, "{}", error.what());
+  std::cerr << error.what() << '\n';
   return EXIT_FAILURE;
 }

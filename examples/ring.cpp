@@ -2,6 +2,7 @@
 //
 //   tilewire run -n 3 -- ./ring
 #include <cstdlib>
+#include <iostream>
 #include <print>
 #include <tilewire.hpp>
 
@@ -29,6 +30,6 @@ int main() try {
   std::println("rank {} of {}: the gathered numbers are {}", rank, size, right ? "right" : "WRONG");
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
-  std::println(stderr, "{}", error.what());
+  std::cerr << error.what() << '\n';
   return EXIT_FAILURE;
 }
