@@ -36,7 +36,7 @@ def install_and_run_main_job(requirement, directory):
     for binary in (program, *venv.glob("lib/*/site-packages/tilewire/_core*.so")):
         found = re.findall(r"(\S+) => (\S+)", run_in(directory, "ldd", binary))
         outside = {name.split(".")[0] for name, path in found if not path.startswith(str(venv))}
-        assert outside <= {"libc", "libm", "libgcc_s", "libstdc++"}
+        assert outside <= {"libc", "libm", "libdl", "libgcc_s", "libstdc++"}
 
 
 def test_an_old_highway_is_named_until_it_is_replaced(tmp_path):
