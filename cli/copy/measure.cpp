@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <future>
 #include <numeric>
 #include <span>
 #include <string_view>
@@ -97,10 +98,13 @@ class Cores {
       }
     };
     take(1);  // A thread starts with its maker's cores.
-    const std::jthread partner(pass, 1, kUntimed + kTimed);
+    // Not a jthread, which needs a newer libstdc++ than any manylinux wheel may.
+    const auto partner = std::async(std::launch::async, pass, 1, kUntimed + kTimed);
     take(0);
     pass(0, kUntimed);
-    return time_ns([&] { pass(2 * kUntimed, kTimed); }) / kTimed;
+    const double trip_ns = time_ns([&] { pass(2 * kUntimed, kTimed); }) / kTimed;
+    partner.wait();
+    return trip_ns;
   }
 
  private:
