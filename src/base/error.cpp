@@ -31,6 +31,8 @@ void fail_errno(std::string_view action) {
        code == EMFILE ? " (raise the limit with ulimit -n)" : "");
 }
 
+Failure timeout_of(int rank) { return {TW_TIMEOUT, fmt::format("rank {} timed out", rank), rank}; }
+
 std::string name_ranks(const std::vector<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (size_t first = 0; first < ranks.size();) {

@@ -47,6 +47,9 @@ template <class... Args>
 // "cannot <action>: <what errno says>"
 [[noreturn]] void fail_errno(std::string_view action);
 
+// The timeout of `rank`, as others report it.
+Failure timeout_of(int rank);
+
 // "rank 3", or "ranks 0, 2-5". `ranks` ascends.
 std::string name_ranks(const std::vector<int>& ranks);
 

@@ -126,7 +126,7 @@ void Collective::raise_halt(bool awaited) {
       explain("a call that it left unfinished");
     case cuda::Cause::kTimedOut: {
       if (origin != comm_.rank()) {
-        throw health.fail_for_peer({TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin});
+        throw health.fail_for_peer(timeout_of(origin));
       }
       std::vector<int> absent;
       for (int rank = 0; rank < comm_.size(); ++rank) {

@@ -53,7 +53,7 @@ void Gpu::report_halt() const {
     case cuda::Cause::kDisagreed:
       fail(TW_MISMATCH, "an enqueued call has failed; its thread's next call will say why");
     case cuda::Cause::kTimedOut:
-      throw Failure(TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin);
+      throw timeout_of(origin);
     case cuda::Cause::kDeparted:
       throw Failure(TW_PEER_LOST, fmt::format("rank {} has left or given up", origin), origin);
   }

@@ -118,7 +118,7 @@ std::optional<Failure> Health::blame(const Matters& matters) const {
         case TW_PEER_LOST:
           return how_lost(origin);
         case TW_TIMEOUT:
-          return Failure(TW_TIMEOUT, fmt::format("rank {} timed out", origin), origin);
+          return timeout_of(origin);
         case TW_DEVICE_FAULT:
           return Failure(TW_DEVICE_FAULT, fmt::format("rank {} had a device fault", origin),
                          origin);
