@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cerrno>
 #include <fstream>
 #include <optional>
 #include <string>
@@ -144,9 +145,14 @@ Cache last_level_cache() {
 }
 
 Digest host_id() {
+  std::ifstream file("/proc/sys/kernel/random/boot_id");
+  // A system that hides the file hides it from every rank. A shortage hits one, which would then
+  // pass for another host.
+  if (!file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+    fail_errno("identify this host");
   std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network{};
+  file >> boot;
+  struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
   return digest(fmt::format("{} {}", boot, network.st_ino));
 }

@@ -110,12 +110,19 @@ bool works_with(int resource, size_t (*uses)(), size_t room, int tight_rank) {
 
 size_t descriptors() { return list_directory("/proc/self/fd").size() - 1; }
 
+// The limit bounds descriptors' numbers, not their count.
+size_t next_descriptor() {
+  const int next = must(dup(STDERR_FILENO), "dup");
+  close(next);
+  return next;
+}
+
 TEST(Limits, OnDescriptorsFailEveryRankOrNone) {
   // With no descriptor to spare, a sanitizer cannot check a pointer.
   if (kSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   for (const int rank : {0, 2}) {
     size_t room = 0;
-    while (!works_with(RLIMIT_NOFILE, descriptors, room, rank) && !HasFailure())
+    while (!works_with(RLIMIT_NOFILE, next_descriptor, room, rank) && !HasFailure())
       ASSERT_LT(++room, 32);
     EXPECT_GT(room, 0);
   }
@@ -129,7 +136,7 @@ TEST(Limits, OnDescriptorsFailASplitOnEveryRankAndLeaveTheParentUsable) {
       for (tw_status status = TW_SYSTEM_ERROR; status != TW_OK; ++room) {
         ASSERT_LT(room, 32);
         std::optional<Limit> limit;
-        if (self.rank == tight_rank) limit.emplace(RLIMIT_NOFILE, descriptors() + room);
+        if (self.rank == tight_rank) limit.emplace(RLIMIT_NOFILE, next_descriptor() + room);
         status = STATUS_OF(self.comm.split(self.rank == 0 ? 0 : 1));
         if (status == TW_OK) continue;
         ASSERT_TRUE(
@@ -167,7 +174,8 @@ TEST(Limits, OnAddressSpaceFailEveryRankOrNone) {
 }
 
 TEST(Limits, OnFileSizeGiveAnErrorAndNoSignal) {
-  EXPECT_FALSE(works_with(RLIMIT_FSIZE, [] { return size_t{0}; }, 16 * kMiB, 1));
+  EXPECT_FALSE(works_with(
+      RLIMIT_FSIZE, [] { return size_t{0}; }, 16 * kMiB, 1));
 }
 
 // The lines of a file that hold `part`.
