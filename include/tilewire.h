@@ -30,12 +30,13 @@ extern "C" {
 #endif
 
 /* clang-format off */
-typedef struct tw_comm { uint64_t id; } tw_comm;     /* A group of ranks. */
-typedef struct tw_buffer { uint64_t id; } tw_buffer; /* Keeps a block of shared memory alive. */
-typedef struct tw_window { uint64_t id; } tw_window; /* Symmetric memory and its signals. */
-typedef struct tw_ep { uint64_t id; } tw_ep;         /* The shape and placement of an MoE layer. */
-typedef struct tw_plan { uint64_t id; } tw_plan;     /* Where one dispatch sent its tokens. */
-typedef struct tw_event { uint64_t id; } tw_event;   /* The end of a batch of copies. */
+typedef struct tw_comm { uint64_t id; } tw_comm;       /* A group of ranks. */
+typedef struct tw_buffer { uint64_t id; } tw_buffer;   /* Keeps a block of shared memory alive. */
+typedef struct tw_window { uint64_t id; } tw_window;   /* Symmetric memory and its signals. */
+typedef struct tw_ep { uint64_t id; } tw_ep;           /* An MoE layer's shape and placement. */
+typedef struct tw_plan { uint64_t id; } tw_plan;       /* Where one dispatch sent its tokens. */
+typedef struct tw_event { uint64_t id; } tw_event;     /* The end of a batch of copies. */
+typedef struct tw_pending { uint64_t id; } tw_pending; /* A call that has started. */
 /* clang-format on */
 
 /* ---- Errors and facts ------------------------------------------------------------------------ */
@@ -147,6 +148,9 @@ typedef struct tw_comm_info {
   const char* device;    /* Static: "cpu", "sim" or "cuda". */
   int device_index;      /* Which GPU; otherwise -1. */
   int sms;               /* The most that a kernel uses of it; otherwise 0. */
+  int hosts;             /* How many the ranks are on. */
+  int host;              /* This rank's. Hosts are numbered in the order of their lowest ranks. */
+  const char* transport; /* Static: "shm", or between hosts "ucx/tcp" or "ucx/rdma". */
 } tw_comm_info;
 
 TW_API tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info);
@@ -297,6 +301,10 @@ TW_API tw_status tw_copy_engine_stop(tw_comm comm);
 /* For a kernel's arguments. Valid until the window is destroyed. */
 TW_API tw_status tw_describe_window(tw_window window, tw_window_view* view);
 
+/* Makes sure that this rank has `count` queue pairs (1 to 1024; 0 means 1), and describes them for
+ * a kernel's arguments. Valid until tw_close. */
+TW_API tw_status tw_queue_pairs(tw_comm comm, int count, tw_queue_view* view);
+
 typedef struct tw_core tw_core;
 
 /* Kernels are C++ templates, and <tilewire/launch.hpp> fills this in from one. */
@@ -347,6 +355,10 @@ typedef struct tw_ep_options {
   int64_t max_tokens;
   /* The rank of each expert. NULL: contiguous blocks, the first E mod size ranks with one more. */
   const int32_t* placement;
+  int group_scales; /* Nonzero: `wire` has a scale for each 128 elements, not one for the row. */
+  /* Nonzero: every rank counts as a host of its own, and combine streams one row for each route. */
+  int per_route;
+  int fp8_dispatch; /* Nonzero: dispatch quantises to FP8, with a scale for each 128 elements. */
 } tw_ep_options;
 
 /* Local. Everything but a CPU's `max_tokens` must agree among the ranks, which each call checks. */
@@ -372,6 +384,9 @@ typedef struct tw_dispatched {
   tw_buffer buffer;      /* Owns `rows`. */
   const int64_t* counts; /* The rows of each local expert. */
   tw_plan plan;          /* Owns `counts`. Leads tw_combine back to the tokens. */
+  /* With `fp8_dispatch`, `rows` are TW_FLOAT8_E4M3 and this is [N, ceil(H / 128)] float32; both
+   * have gaps between their rows, and `buffer` owns both. Otherwise it is zero. */
+  tw_matrix scales;
 } tw_dispatched;
 
 /* Collective: sends row t of `x` [T, H] to each expert in row t of `expert_ids` [T, K] (int32 or
@@ -388,7 +403,28 @@ TW_API tw_status tw_dispatch(tw_comm comm, tw_ep ep, const tw_matrix* x,
 TW_API tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
                             const tw_matrix* weights, const tw_matrix* out);
 
+/* Collective: a plan for rows that the caller has dispatched by other means. Row i of `origins`
+ * [N, 3] (int32 or int64) is the source rank, token and slot that row i of `y` will answer. This
+ * rank has `tokens` of its own, with `weights` as for tw_dispatch. A slot that no row answers is
+ * unused; one that two answer is an error. */
+TW_API tw_status tw_plan_create(tw_comm comm, tw_ep ep, int64_t tokens, const tw_matrix* origins,
+                                const tw_matrix* weights, tw_plan* plan);
+
 TW_API tw_status tw_plan_destroy(tw_plan plan);
+
+/* Dispatch and combine in two halves, between which the call goes on in the background. A start is
+ * collective but does not wait, and its errors come from the finish. Until then, keep the memory of
+ * all its matrices valid and its inputs unchanged. Calls still run in the order of their starts.
+ * Each pending call needs its finish, which releases the handle whether or not it fails. */
+TW_API tw_status tw_dispatch_start(tw_comm comm, tw_ep ep, const tw_matrix* x,
+                                   const tw_matrix* expert_ids, const tw_matrix* weights,
+                                   tw_pending* pending);
+TW_API tw_status tw_dispatch_finish(tw_pending pending, tw_dispatched* dispatched);
+
+TW_API tw_status tw_combine_start(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
+                                  const tw_matrix* weights, const tw_matrix* out,
+                                  tw_pending* pending);
+TW_API tw_status tw_combine_finish(tw_pending pending);
 
 /* ---- Tasks -----------------------------------------------------------------------------------
  * A task *ends* when its function has returned and every condition that it deferred on holds. One
@@ -443,6 +479,9 @@ TW_API tw_status tw_window_defer(tw_window window, int peer, int signal, uint64_
 /* tw_defer, on what tw_event_wait would wait for. The event may be destroyed at once. */
 TW_API tw_status tw_event_defer(tw_event event, int64_t timeout_ms);
 
+/* tw_defer, until the call's finish would not wait. */
+TW_API tw_status tw_pending_defer(tw_pending pending, int64_t timeout_ms);
+
 /* ---- Row operations --------------------------------------------------------------------------
  * The vector code under dispatch and combine, for kernels and baselines of your own. Arguments are
  * not checked, and targets must not overlap sources. `batch_bytes` is how much the whole batch of
@@ -460,6 +499,12 @@ TW_API void tw_rows_copy(void* const* targets, size_t count, const void* source,
  * while this one ends. It may be NULL with a count of 0. */
 TW_API int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count,
                        size_t elements, size_t batch_bytes, const tw_term* next, size_t next_count);
+
+/* Quantises a row of float16, bfloat16 or float32 into the type `packed`, such as TW_INT8_ROW,
+ * which tw_rows_sum takes as a term. Returns its size in bytes, which is all it does for a NULL
+ * `target`. */
+TW_API size_t tw_rows_quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype,
+                               size_t elements);
 
 TW_API void tw_rows_drain(void);
 

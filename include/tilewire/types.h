@@ -31,6 +31,10 @@ typedef TW_ENUM(tw_status) {
 
 typedef TW_ENUM(tw_dtype) {
   TW_FLOAT16 = 1, TW_BFLOAT16 = 2, TW_FLOAT32 = 3, TW_FLOAT64 = 4, TW_INT32 = 5, TW_INT64 = 6,
+  TW_FLOAT8_E4M3 = 7,
+  /* Packed rows, which have no element size: 8-bit values with one FP32 scale for the row, or one
+   * for each group of 128. tilewire/kernels/packed.hpp gives the layout. */
+  TW_INT8_ROW = 16, TW_FP8_ROW = 17, TW_INT8_GROUPS = 18, TW_FP8_GROUPS = 19,
 } tw_dtype;
 
 /* What combine may do to rows that cross a network link. Within a host they always stay native. */
@@ -52,7 +56,7 @@ typedef struct tw_matrix {
 typedef struct tw_term {
   const void* row;
   float weight;
-  tw_dtype dtype; /* float16, bfloat16 or float32 */
+  tw_dtype dtype; /* float16, bfloat16, float32, or a packed row */
 } tw_term;
 
 /* A window, as a kernel's argument. tilewire/kernels/window.hpp reads it. */
@@ -67,6 +71,13 @@ typedef struct tw_copy_view {
   const void* channels;
   uint32_t count; /* 0 if there is no engine. */
 } tw_copy_view;
+
+/* A rank's queue pairs, as a kernel's argument. tilewire/kernels/queue_pair.hpp reads it. */
+typedef struct tw_queue_view {
+  const void* queues;
+  uint32_t count;
+  uint32_t whole_bytes; /* Aligned blocks of this size arrive whole. 0 if none do. */
+} tw_queue_view;
 
 /* Names a task. It is a value that needs no releasing, and stays valid after the task has ended. */
 typedef struct tw_task {
@@ -133,12 +144,14 @@ typedef struct tw_condition_kind {
 #define TW_INLINE static inline
 #endif
 
-/* Bytes in one element; 0 for a value that is no tw_dtype. */
+/* Bytes in one element; 0 for a packed row, and for a value that is no tw_dtype. */
 #if defined(__CUDACC__)
 __host__ __device__
 #endif
     TW_INLINE size_t tw_dtype_size(tw_dtype dtype) {
   switch (dtype) {
+    case TW_FLOAT8_E4M3:
+      return 1;
     case TW_FLOAT16:
     case TW_BFLOAT16:
       return 2;
@@ -148,8 +161,9 @@ __host__ __device__
     case TW_FLOAT64:
     case TW_INT64:
       return 8;
+    default:
+      return 0;
   }
-  return 0;
 }
 
 #endif /* TILEWIRE_TYPES_H_ */

@@ -117,7 +117,10 @@ tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info) {
              .grow_count = usage.grow_count,
              .device = device_name(self->heritage().settings.device),
              .device_index = gpu != nullptr ? gpu->index() : -1,
-             .sms = gpu != nullptr ? static_cast<int>(gpu->sms()) : 0};
+             .sms = gpu != nullptr ? static_cast<int>(gpu->sms()) : 0,
+             .hosts = static_cast<int>(self->topology().hosts()),
+             .host = static_cast<int>(self->topology().host_of(self->rank())),
+             .transport = "shm"};
   });
 }
 

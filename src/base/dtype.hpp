@@ -18,6 +18,16 @@ constexpr const char* dtype_name(tw_dtype dtype) {
       return "int32";
     case TW_INT64:
       return "int64";
+    case TW_FLOAT8_E4M3:
+      return "float8_e4m3fn";
+    case TW_INT8_ROW:
+      return "packed int8";
+    case TW_FP8_ROW:
+      return "packed fp8";
+    case TW_INT8_GROUPS:
+      return "packed int8 groups";
+    case TW_FP8_GROUPS:
+      return "packed fp8 groups";
   }
   return "unknown";
 }

@@ -90,6 +90,21 @@ constexpr auto kSettings = std::to_array<Setting>({
      "Whether a token with several experts on a peer is sent once and copied there: auto, always "
      "or never.",
      false, parse_relay},
+    {"TILEWIRE_SENDERS", "none on a CPU; a third of the cores on sim",
+     "Cores of a streaming dispatch or combine that only send, each on a queue pair of its own. "
+     "With "
+     "0, the first core sends too.",
+     false,
+     [](View value, Settings& s) {
+       return parse_at_least(0, value, s.senders) && s.senders < kMostCores;
+     }},
+    {"TILEWIRE_START_GATE", "off",
+     "For timing: with on, a streaming combine starts work only when all ranks have called it.",
+     false,
+     [](View value, Settings& s) {
+       s.start_gate = value == "on";
+       return s.start_gate || value == "off";
+     }},
     {"TILEWIRE_COPY_ENGINE", "auto",
      "Whether an engine makes asynchronous copies: auto, or off for plain copies.", false,
      [](View value, Settings& s) {
@@ -111,6 +126,9 @@ constexpr auto kSettings = std::to_array<Setting>({
      [](View value, Settings& s) { return !(s.token = value).empty(); }},
     {"TILEWIRE_ROOT", "none", "Rank 0's host:port. On one host it only names the job.", false,
      [](View value, Settings& s) { return !(s.root = value).empty(); }},
+    {"TILEWIRE_HOST", "none",
+     "For tests: any text. Ranks whose texts differ count as being on different hosts.", false,
+     [](View value, Settings& s) { return !(s.host = value).empty(); }},
     {"TILEWIRE_NOTIFY", "none",
      "Set by tilewire run: the socket where a rank says that a peer's failure caused its own.",
      false, [](View value, Settings& s) { return !(s.notify = value).empty(); }},

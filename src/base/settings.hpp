@@ -22,12 +22,15 @@ inline constexpr int kMostCores = 1024;  // of one launch
 struct Settings {
   std::optional<int> rank;
   std::optional<int> size;
+  std::string host;
   std::string root;
   std::string token;
   std::string notify;
   std::optional<int64_t> timeout_ms;
   std::optional<int> threads;
   std::optional<bool> relay;
+  std::optional<int> senders;
+  bool start_gate = false;
   bool copy_engine = true;
   DeviceKind device = DeviceKind::kCpu;
   std::optional<int> gpu;

@@ -10,6 +10,7 @@ namespace tilewire {
 
 Communicator::Communicator(Parts parts)
     : heritage_(std::move(parts.heritage)),
+      topology_(std::move(parts.topology)),
       link_(parts.link),
       peer_mappings_(std::move(parts.peer_mappings)),
       arena_(std::move(parts.arena)),

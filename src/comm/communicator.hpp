@@ -8,11 +8,13 @@
 #include <mutex>
 #include <vector>
 
+#include "base/network.hpp"
 #include "base/patience.hpp"
 #include "base/settings.hpp"
 #include "comm/copies.hpp"
 #include "comm/gpu.hpp"
 #include "comm/health.hpp"
+#include "comm/topology.hpp"
 #include "devices/cpu/device.hpp"
 #include "devices/sim/device.hpp"
 #include "transports/shm/arena.hpp"
@@ -40,6 +42,7 @@ class Communicator {
     std::vector<Fd> lifelines;
     uint64_t identity;  // equal on all ranks
     std::unique_ptr<Gpu> gpu;
+    Topology topology;
   };
 
   explicit Communicator(Parts parts);
@@ -51,6 +54,9 @@ class Communicator {
   [[nodiscard]] int size() const { return static_cast<int>(link_.size()); }
   [[nodiscard]] const Heritage& heritage() const { return heritage_; }
   [[nodiscard]] const shm::Link& link() const { return link_; }
+  [[nodiscard]] const Topology& topology() const { return topology_; }
+  // Null if this rank maps every peer's arena.
+  [[nodiscard]] Network* network() const { return network_.get(); }
   // In the memory of the device.
   [[nodiscard]] shm::Arena& arena() const { return gpu_ ? *gpu_->arena() : *arena_; }
   [[nodiscard]] Health& health() { return health_; }
@@ -94,10 +100,12 @@ class Communicator {
   [[nodiscard]] std::unique_ptr<sim::Device> simulate(uint64_t identity);
 
   Heritage heritage_;
+  Topology topology_;
   shm::Link link_;
   std::vector<shm::Mapping> peer_mappings_;
   std::shared_ptr<shm::Arena> arena_;
   std::unique_ptr<Gpu> gpu_;
+  std::unique_ptr<Network> network_;
   Health health_;
   cpu::Device device_;
   std::unique_ptr<sim::Device> sim_;

@@ -28,6 +28,7 @@ struct Profile {
   uint64_t sim_seed = 0;
   cpu::Allowance allowance;
   GpuJoiner::Profile gpu;
+  Digest host{};
 };
 static_assert(sizeof(Profile) <= sizeof(Letter::body));
 
@@ -93,7 +94,8 @@ class Joiner {
                           settings.sim_seed,
                           {machine::cores(), machine::core_quota(),
                            static_cast<uint32_t>(settings.threads.value_or(0))},
-                          gpu_joiner_ ? gpu_joiner_->profile() : GpuJoiner::Profile{}};
+                          gpu_joiner_ ? gpu_joiner_->profile() : GpuJoiner::Profile{},
+                          digest(settings.host)};
     Letter letter;
     std::memcpy(letter.body.data(), &profile, sizeof(profile));
     letter.descriptors.push_back(shm::create_segment(profile.arena_bytes));
@@ -199,7 +201,8 @@ class Joiner {
         heritage_.settings.cache_limit.value_or(memory_bytes_ / 4 / size_), log());
     return std::make_shared<Communicator>(Communicator::Parts{
         heritage_, link, std::move(mappings), std::move(arena), std::move(own_lifeline_),
-        std::move(lifelines), identity_, std::move(gpu_)});
+        std::move(lifelines), identity_, std::move(gpu_),
+        Topology(profiles_ | std::views::transform(&Profile::host))});
   }
 
   int rank_;
