@@ -6,6 +6,7 @@
 
 #include "tilewire.hpp"
 #include "tilewire/host/cores.hpp"
+#include "tilewire/host/link.hpp"
 
 namespace tilewire {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "comm/collective.hpp"
-#include "tilewire/host/services.hpp"
+#include "tilewire/host/link.hpp"
 
 namespace tilewire {
 
