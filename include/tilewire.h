@@ -131,8 +131,8 @@ typedef struct tw_init_options {
 TW_API tw_status tw_init(const tw_init_options* options, tw_comm* comm);
 
 /* Finishes this rank's copies and what it has enqueued on a GPU, and leaves. Buffers stay valid
- * until they are freed. A call that another thread has in progress ends with TW_ABORTED. If the
- * copy engine cannot be released, this fails and keeps the handle, so that it can be repeated. */
+ * until they are freed. Calls in progress, started or on another thread, end with TW_ABORTED. If
+ * the copy engine cannot be released, this fails and keeps the handle, so it can be repeated. */
 TW_API tw_status tw_close(tw_comm comm);
 
 typedef struct tw_comm_info {
@@ -406,16 +406,23 @@ TW_API tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matri
 /* Collective: a plan for rows that the caller has dispatched by other means. Row i of `origins`
  * [N, 3] (int32 or int64) is the source rank, token and slot that row i of `y` will answer. This
  * rank has `tokens` of its own, with `weights` as for tw_dispatch. A slot that no row answers is
- * unused; one that two answer is an error. */
+ * unused; one that two answer is an error. A CUDA communicator gives TW_UNSUPPORTED. */
 TW_API tw_status tw_plan_create(tw_comm comm, tw_ep ep, int64_t tokens, const tw_matrix* origins,
                                 const tw_matrix* weights, tw_plan* plan);
 
 TW_API tw_status tw_plan_destroy(tw_plan plan);
 
-/* Dispatch and combine in two halves, between which the call goes on in the background. A start is
- * collective but does not wait, and its errors come from the finish. Until then, keep the memory of
- * all its matrices valid and its inputs unchanged. Calls still run in the order of their starts.
- * Each pending call needs its finish, which releases the handle whether or not it fails. */
+/* Dispatch and combine in two halves, between which a thread of the communicator's goes on with the
+ * call. A start is collective, and matches a start or the blocking call on another rank. It does
+ * not wait, and the call's errors come from the finish. Until then, keep the memory of its matrices
+ * valid and its inputs unchanged; the structs, the layer and the plan may go at once. Collective
+ * calls run in the order of their starts, so a blocking one first waits for those. On a GPU, a
+ * start does all that the blocking call does.
+ *
+ * A finish is local, and they may come in any order. Each pending call needs one, even after
+ * tw_close, which aborts the calls that have not ended. It releases the handle whether or not it
+ * fails, unless its thread is in the middle of a started call (in `interrupted`, or in a task on
+ * sim): it then gives TW_UNSUPPORTED and does nothing. A NULL `dispatched` drops the result. */
 TW_API tw_status tw_dispatch_start(tw_comm comm, tw_ep ep, const tw_matrix* x,
                                    const tw_matrix* expert_ids, const tw_matrix* weights,
                                    tw_pending* pending);
@@ -425,6 +432,10 @@ TW_API tw_status tw_combine_start(tw_comm comm, tw_ep ep, tw_plan plan, const tw
                                   const tw_matrix* weights, const tw_matrix* out,
                                   tw_pending* pending);
 TW_API tw_status tw_combine_finish(tw_pending pending);
+
+/* tw_reject as a start. Either finish reports it. */
+TW_API tw_status tw_reject_start(tw_comm comm, tw_status status, const char* reason,
+                                 tw_pending* pending);
 
 /* ---- Tasks -----------------------------------------------------------------------------------
  * A task *ends* when its function has returned and every condition that it deferred on holds. One
@@ -479,7 +490,7 @@ TW_API tw_status tw_window_defer(tw_window window, int peer, int signal, uint64_
 /* tw_defer, on what tw_event_wait would wait for. The event may be destroyed at once. */
 TW_API tw_status tw_event_defer(tw_event event, int64_t timeout_ms);
 
-/* tw_defer, until the call's finish would not wait. */
+/* tw_defer, until the call has ended, well or not, and its finish would not wait. */
 TW_API tw_status tw_pending_defer(tw_pending pending, int64_t timeout_ms);
 
 /* ---- Row operations --------------------------------------------------------------------------

@@ -73,6 +73,8 @@ class Owned {
     throw_if_failed(Release(handle_));
     handle_ = {};
   }
+  // For a call that releases the handle itself.
+  Handle take() noexcept { return std::exchange(handle_, {}); }
 
  private:
   Handle handle_{};
@@ -210,6 +212,13 @@ class Comm : public Owned<tw_comm, tw_close> {
     return Window(window);
   }
 
+  // For a kernel's arguments.
+  [[nodiscard]] tw_queue_view queue_pairs(int count = 1) const {
+    tw_queue_view view{};
+    throw_if_failed(tw_queue_pairs(handle(), count, &view));
+    return view;
+  }
+
   [[nodiscard]] Event copy(const tw_transfer* transfers, size_t count) const {
     tw_event event{};
     throw_if_failed(tw_copy(handle(), transfers, count, &event));
@@ -272,12 +281,62 @@ inline Comm init(const tw_unique_id& id, int rank, int size,
   return init(options);
 }
 
+// Leads combine back to the tokens.
+using Plan = Owned<tw_plan, tw_plan_destroy>;
+
 // Reset `buffer` to give up the rows early and keep the plan.
 struct Dispatched {
+  // Takes over the handles.
+  static Dispatched adopt(const tw_dispatched& d) noexcept {
+    return {d.rows, Buffer(d.buffer, d.rows.data), d.counts, Plan(d.plan), d.scales};
+  }
+
   tw_matrix rows{};
   Buffer buffer;
   const int64_t* counts = nullptr;
-  Owned<tw_plan, tw_plan_destroy> plan;
+  Plan plan;
+  tw_matrix scales{};  // With `fp8_dispatch`.
+};
+
+// A call that has started. Destroying it unfinished waits for the call, which uses the caller's
+// memory, and drops its result or its error. So declare it after that memory.
+template <tw_status (*Discard)(tw_pending)>
+class Pending : public Owned<tw_pending, Discard> {
+ public:
+  using Owned<tw_pending, Discard>::Owned;
+
+  // In a task: it will not end before the call has.
+  void defer(std::chrono::milliseconds timeout = {}) const {
+    throw_if_failed(tw_pending_defer(this->handle(), timeout.count()));
+  }
+
+ protected:
+  void finished(tw_status status) {
+    if (status != TW_UNSUPPORTED) this->take();  // See tw_dispatch_finish.
+    throw_if_failed(status);
+  }
+};
+
+inline tw_status discard_dispatch(tw_pending pending) {
+  return tw_dispatch_finish(pending, nullptr);
+}
+
+class PendingDispatch : public Pending<discard_dispatch> {
+ public:
+  using Pending::Pending;
+
+  [[nodiscard]] Dispatched finish() {
+    tw_dispatched d{};
+    finished(tw_dispatch_finish(handle(), &d));
+    return Dispatched::adopt(d);
+  }
+};
+
+class PendingCombine : public Pending<tw_combine_finish> {
+ public:
+  using Pending::Pending;
+
+  void finish() { finished(tw_combine_finish(handle())); }
 };
 
 inline tw_ep_options ep_options(int64_t num_experts, int64_t hidden, int64_t top_k,
@@ -305,18 +364,51 @@ class ExpertParallel : public Owned<tw_ep, tw_ep_destroy> {
   [[nodiscard]] Dispatched dispatch(const tw_matrix& x, const tw_matrix& expert_ids,
                                     const std::optional<tw_matrix>& weights = {}) const {
     tw_dispatched d{};
+    throw_if_failed(tw_dispatch(comm_, handle(), &x, &expert_ids, or_null(weights), &d));
+    return Dispatched::adopt(d);
+  }
+  [[nodiscard]] PendingDispatch dispatch_start(const tw_matrix& x, const tw_matrix& expert_ids,
+                                               const std::optional<tw_matrix>& weights = {}) const {
+    tw_pending pending{};
     throw_if_failed(
-        tw_dispatch(comm_, handle(), &x, &expert_ids, weights ? &*weights : nullptr, &d));
-    return {d.rows, Buffer(d.buffer, d.rows.data), d.counts, decltype(Dispatched::plan)(d.plan)};
+        tw_dispatch_start(comm_, handle(), &x, &expert_ids, or_null(weights), &pending));
+    return PendingDispatch(pending);
   }
 
+  // For rows that the caller has dispatched by other means.
+  [[nodiscard]] Plan plan(int64_t tokens, const tw_matrix& origins,
+                          const std::optional<tw_matrix>& weights = {}) const {
+    tw_plan plan{};
+    throw_if_failed(tw_plan_create(comm_, handle(), tokens, &origins, or_null(weights), &plan));
+    return Plan(plan);
+  }
+
+  void combine(const tw_matrix& y, const Plan& plan, const tw_matrix& out,
+               const std::optional<tw_matrix>& weights = {}) const {
+    throw_if_failed(tw_combine(comm_, handle(), plan.handle(), &y, or_null(weights), &out));
+  }
   void combine(const tw_matrix& y, const Dispatched& dispatched, const tw_matrix& out,
                const std::optional<tw_matrix>& weights = {}) const {
-    throw_if_failed(tw_combine(comm_, handle(), dispatched.plan.handle(), &y,
-                               weights ? &*weights : nullptr, &out));
+    combine(y, dispatched.plan, out, weights);
+  }
+  [[nodiscard]] PendingCombine combine_start(const tw_matrix& y, const Plan& plan,
+                                             const tw_matrix& out,
+                                             const std::optional<tw_matrix>& weights = {}) const {
+    tw_pending pending{};
+    throw_if_failed(
+        tw_combine_start(comm_, handle(), plan.handle(), &y, or_null(weights), &out, &pending));
+    return PendingCombine(pending);
+  }
+  [[nodiscard]] PendingCombine combine_start(const tw_matrix& y, const Dispatched& dispatched,
+                                             const tw_matrix& out,
+                                             const std::optional<tw_matrix>& weights = {}) const {
+    return combine_start(y, dispatched.plan, out, weights);
   }
 
  private:
+  static const tw_matrix* or_null(const std::optional<tw_matrix>& matrix) {
+    return matrix ? &*matrix : nullptr;
+  }
   static tw_ep create(const Comm& comm, const tw_ep_options& options) {
     tw_ep ep{};
     throw_if_failed(tw_ep_create(comm.handle(), &options, &ep));

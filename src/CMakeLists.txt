@@ -8,6 +8,7 @@ add_library(tilewire_internal OBJECT
   bootstrap/invitation.cpp
   bootstrap/meeting.cpp
   bootstrap/socket.cpp
+  comm/background.cpp
   comm/captures.cpp
   comm/collective.cpp
   comm/collective_gpu.cpp
@@ -37,6 +38,7 @@ add_library(tilewire_internal OBJECT
   ep/dispatch.cpp
   ep/layer.cpp
   ep/matrix.cpp
+  ep/origins.cpp
   scheduler/actors.cpp
   scheduler/board.cpp
   scheduler/buffers.cpp
@@ -60,6 +62,8 @@ add_library(tilewire SHARED
   api/ep.cpp
   api/facts.cpp
   api/kernel.cpp
+  api/pending.cpp
+  api/plan.cpp
   api/scheduler.cpp
   api/window.cpp)
 add_library(tilewire::tilewire ALIAS tilewire)

@@ -55,6 +55,12 @@ const Struct& options_of(const Struct* pointer, const char* name = "options") {
   return *pointer;
 }
 
+// Why a binding refuses a call.
+inline Failure rejection(tw_status status, const char* reason) {
+  return {status == TW_OUT_OF_MEMORY ? status : TW_INVALID_ARGUMENT,
+          reason == nullptr ? "the call was rejected" : reason};
+}
+
 inline int64_t timeout_ns(int64_t timeout_ms) {
   if (timeout_ms < 0) reject("timeout_ms is {}, which is negative", timeout_ms);
   return std::min(timeout_ms, kLongestTimeoutMs) * kNsPerMs;

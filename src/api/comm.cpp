@@ -3,6 +3,7 @@
 
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
+#include "comm/background.hpp"
 #include "comm/collective.hpp"
 #include "comm/gpu_wait.hpp"
 #include "comm/join.hpp"
@@ -93,6 +94,7 @@ tw_status tw_close(tw_comm comm) {
     if (const auto closing = handles().comms.releasable(comm.id)) {
       finish_enqueued(*closing);
       closing->health().leave();
+      closing->background().close();
       closing->copies().close();  // If this throws, the handle stays for another try.
     }
     handles().comms.release(comm.id);
@@ -172,9 +174,7 @@ tw_status tw_synchronize(tw_comm comm) {
 
 tw_status tw_reject(tw_comm comm, const char* call, tw_status status, const char* reason) {
   return guard(call == nullptr ? "reject" : call, [&] {
-    Collective(*handles().comms.get(comm.id))
-        .refuse({status == TW_OUT_OF_MEMORY ? status : TW_INVALID_ARGUMENT,
-                 reason == nullptr ? "the call was rejected" : reason});
+    Collective(*handles().comms.get(comm.id)).refuse(api::rejection(status, reason));
   });
 }
 

@@ -1,4 +1,6 @@
 // Expert parallelism, and the row operations under it.
+#include "api/ep.hpp"
+
 #include <memory>
 #include <utility>
 
@@ -11,17 +13,24 @@
 using namespace tilewire;
 using api::guard;
 using api::handles;
+using api::layer_of;
 using api::required;
 
-namespace {
-
-std::shared_ptr<ep::Layer> layer_of(const std::shared_ptr<Communicator>& comm, tw_ep handle) {
+std::shared_ptr<ep::Layer> api::layer_of(const std::shared_ptr<Communicator>& comm, tw_ep handle) {
   std::shared_ptr<ep::Layer> layer = handles().layers.get(handle.id);
   layer->check_owner(comm);
   return layer;
 }
 
-}  // namespace
+void api::hand_over(ep::Dispatched result, tw_dispatched* dispatched) {
+  auto& [rows, plan] = result;
+  const kernels::Layer& shape = plan.layer->shape();
+  dispatched->rows =
+      tw_matrix_of(rows.data(), shape.dtype, plan.rows, static_cast<int64_t>(shape.hidden));
+  dispatched->counts = plan.counts();
+  dispatched->buffer.id = handles().buffers.add(std::move(rows));
+  dispatched->plan.id = handles().plans.add(std::move(plan));
+}
 
 tw_status tw_ep_create(tw_comm comm, const tw_ep_options* options, tw_ep* ep) {
   return guard("ep_create", [&] {
@@ -55,13 +64,7 @@ tw_status tw_dispatch(tw_comm comm, tw_ep ep, const tw_matrix* x, const tw_matri
       required("dispatched", dispatched);
       return layer_of(owner, ep);
     });
-    auto [rows, plan] = ep::dispatch(call, std::move(layer), x, expert_ids, weights);
-    const kernels::Layer& shape = plan.layer->shape();
-    dispatched->rows =
-        tw_matrix_of(rows.data(), shape.dtype, plan.rows, static_cast<int64_t>(shape.hidden));
-    dispatched->counts = plan.counts();
-    dispatched->buffer.id = handles().buffers.add(std::move(rows));
-    dispatched->plan.id = handles().plans.add(std::move(plan));
+    api::hand_over(ep::dispatch(call, std::move(layer), x, expert_ids, weights), dispatched);
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "base/fork.hpp"
+#include "comm/background.hpp"
 #include "comm/communicator.hpp"
 #include "comm/copies.hpp"
 #include "comm/window.hpp"
@@ -98,6 +99,12 @@ class HandleTable {
   std::vector<uint32_t> vacant_;
 };
 
+// In this order, because the call's memory is the communicator's.
+struct Pending {
+  std::shared_ptr<Communicator> comm;
+  std::shared_ptr<StartedCall> call;
+};
+
 struct Handles {
   HandleTable<std::shared_ptr<Communicator>> comms{1, "communicator"};
   HandleTable<shm::Block> buffers{2, "buffer"};
@@ -106,6 +113,7 @@ struct Handles {
   HandleTable<ep::Plan> plans{5, "dispatch (plan)"};
   HandleTable<Event> events{6, "event"};
   HandleTable<std::shared_ptr<scheduler::Scheduler>> schedulers{7, "scheduler"};
+  HandleTable<Pending> pendings{8, "pending call"};
 };
 
 // Never destroyed: other threads may call in while the process exits.

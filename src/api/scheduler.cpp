@@ -140,3 +140,12 @@ tw_status tw_event_defer(tw_event event, int64_t timeout_ms) {
     });
   });
 }
+
+tw_status tw_pending_defer(tw_pending pending, int64_t timeout_ms) {
+  return guard("defer", [&] {
+    Worker::current().defer([&](const scheduler::Kinds& kinds) {
+      const api::Pending started = handles().pendings.get(pending.id);
+      return kinds.call(*started.comm, *started.call, api::timeout_ns(timeout_ms));
+    });
+  });
+}

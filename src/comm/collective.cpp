@@ -6,6 +6,7 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
+#include "comm/background.hpp"
 #include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/gather.hpp"
 
@@ -71,6 +72,7 @@ Collective::Collective(Communicator& comm) : Collective(comm, Entering{}) {
 }
 
 Collective::Collective(Communicator& comm, Entering /*tag*/) : comm_(comm) {
+  comm.background().catch_up();
   Health& health = comm.health();
   health.look();  // A peer that has given up may have left the notice that this call waits for.
   // Whether a peer has left too early for a GPU's calls, only their kernels know.

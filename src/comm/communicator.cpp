@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "comm/background.hpp"
 #include "devices/cpu/engine.hpp"
 #include "devices/sim/engine.hpp"
 #include "tilewire/kernels/control.hpp"
@@ -19,10 +20,12 @@ Communicator::Communicator(Parts parts)
               gpu_ ? gpu_->record().departed : nullptr),
       device_(heritage_.budget, link_.bell(link_.rank())),
       sim_(heritage_.world ? simulate(parts.identity) : nullptr),
-      copies_(*this, [this] -> std::unique_ptr<CopyEngine> {
-        if (sim_) return std::make_unique<sim::Engine>(*sim_);
-        return std::make_unique<cpu::Engine>(heritage_.budget, link_.bell(link_.rank()));
-      }) {
+      copies_(*this,
+              [this] -> std::unique_ptr<CopyEngine> {
+                if (sim_) return std::make_unique<sim::Engine>(*sim_);
+                return std::make_unique<cpu::Engine>(heritage_.budget, link_.bell(link_.rank()));
+              }),
+      background_(std::make_unique<Background>(*this)) {
   *link_.direct<uint64_t>(link_.rank(), kernels::control::kSequence) =
       heritage_.settings.counter_start;
 }

@@ -23,6 +23,8 @@
 
 namespace tilewire {
 
+class Background;
+
 // What a communicator passes on to those split from it.
 struct Heritage {
   Settings settings;
@@ -62,6 +64,7 @@ class Communicator {
   [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] cpu::Device& device() { return device_; }
   [[nodiscard]] Copies& copies() { return copies_; }
+  [[nodiscard]] Background& background() { return *background_; }
   // Each is null unless the kernels run on it instead.
   [[nodiscard]] sim::Device* sim() { return sim_.get(); }
   [[nodiscard]] Gpu* gpu() const { return gpu_.get(); }
@@ -117,6 +120,7 @@ class Communicator {
   std::atomic<bool> any_retired_{false};
 
   Copies copies_;
+  std::unique_ptr<Background> background_;
 };
 
 }  // namespace tilewire

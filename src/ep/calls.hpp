@@ -29,6 +29,10 @@ struct Plan {
   }
 };
 
+// With room for its arrays, which hold nothing yet.
+Plan allocate_plan(Communicator& comm, std::shared_ptr<const Layer> layer, uint32_t tokens,
+                   bool has_weights);
+
 struct Dispatched {
   shm::Block rows;
   Plan plan;

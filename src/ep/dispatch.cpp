@@ -29,16 +29,8 @@ void check_arguments(const Communicator& comm, const Layer& layer, const tw_matr
   args.tokens = static_cast<uint32_t>(tokens.count);
 }
 
-void allocate_plan(Communicator& comm, kernels::DispatchArgs& args, Plan& plan) {
-  plan.tokens = args.tokens;
-  plan.has_weights = args.weights.rows != 0;
-  const size_t routes = size_t{args.tokens} * args.layer.top_k;
-  kernels::Packer packer;
-  packer.place<int64_t>(plan.layer->local_experts().size());
-  plan.round_at = packer.place<uint64_t>(comm.gpu() != nullptr ? 1 : 0);
-  plan.routes_at = packer.place<kernels::Route>(routes);
-  plan.weights_at = packer.place<float>(plan.has_weights ? routes : 0);
-  plan.block = comm.take(packer.bytes());
+void attach_plan(Communicator& comm, kernels::DispatchArgs& args, Plan& plan) {
+  plan = allocate_plan(comm, std::move(plan.layer), args.tokens, args.weights.rows != 0);
   args.counts = plan.counts();
   args.routes = kernels::at<kernels::Route>(plan.block.data(), plan.routes_at);
   args.kept_weights = kernels::at<float>(plan.block.data(), plan.weights_at);
@@ -67,6 +59,22 @@ void launch(Collective& call, const Plan& plan, kernels::DispatchArgs& args) {
 
 }  // namespace
 
+Plan allocate_plan(Communicator& comm, std::shared_ptr<const Layer> layer, uint32_t tokens,
+                   bool has_weights) {
+  Plan plan;
+  plan.layer = std::move(layer);
+  plan.tokens = tokens;
+  plan.has_weights = has_weights;
+  const size_t routes = size_t{tokens} * plan.layer->shape().top_k;
+  kernels::Packer packer;
+  packer.place<int64_t>(plan.layer->local_experts().size());
+  plan.round_at = packer.place<uint64_t>(comm.gpu() != nullptr ? 1 : 0);
+  plan.routes_at = packer.place<kernels::Route>(routes);
+  plan.weights_at = packer.place<float>(plan.has_weights ? routes : 0);
+  plan.block = comm.take(packer.bytes());
+  return plan;
+}
+
 Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const tw_matrix* x,
                     const tw_matrix* expert_ids, const tw_matrix* weights) {
   Communicator& comm = call.comm();
@@ -79,7 +87,7 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
 
   const DenseRows dense_x = call.prepare([&] {
     check_arguments(comm, *plan.layer, x, expert_ids, weights, args);
-    allocate_plan(comm, args, plan);
+    attach_plan(comm, args, plan);
     DenseRows dense(*x, comm);
     dense.copy_in();
     if (Gpu* gpu = comm.gpu()) gpu->use(plan.layer->tables());

@@ -13,6 +13,8 @@
 
 namespace tilewire::ep {
 
+class Courier;
+
 struct Options {
   int64_t num_experts;
   int64_t hidden;
@@ -58,6 +60,8 @@ class Layer {
   // Whether the last combine needed the inboxes, and so the next one probably will. Only a
   // collective call touches it.
   bool expects_staging = false;
+  // Made by the first plan from origins. Only a collective call touches it.
+  std::shared_ptr<const Courier> courier;
 
  private:
   void seat(const std::vector<int32_t>& placement, int rank, int size);

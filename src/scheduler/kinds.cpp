@@ -72,6 +72,13 @@ void Kinds::retire_copy(const void* /*state*/, const kernels::Condition& conditi
   std::unique_ptr<Event>(static_cast<Event*>(condition.context))->retire();
 }
 
+kernels::Condition Kinds::call(Communicator& comm, const StartedCall& call,
+                               int64_t timeout_ns) const {
+  if (&comm != &comm_) reject("the pending call belongs to another communicator");
+  comm.background().expect(call);
+  return make(kCall, comm.background().ended_count(), call.number(), or_default(timeout_ns));
+}
+
 kernels::Condition Kinds::completion(Task& task) {
   return make(kCompletion, &task.completed, 1, task.timeout_ns);
 }
@@ -97,6 +104,8 @@ std::string Kinds::name(const kernels::Condition& condition) const {
       return fmt::format("signal from rank {}", condition.peer);
     case kCopy:
       return "copy";
+    case kCall:
+      return "started call";
     case kCompletion:
       return "completion";
     default:

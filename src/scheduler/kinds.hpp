@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/background.hpp"
 #include "comm/communicator.hpp"
 #include "comm/copies.hpp"
 #include "comm/window.hpp"
@@ -17,7 +18,7 @@ namespace tilewire::scheduler {
 
 class Kinds {
  public:
-  enum : uint32_t { kCounter, kSignal, kCopy, kCompletion, kUsers };
+  enum : uint32_t { kCounter, kSignal, kCopy, kCall, kCompletion, kUsers };
 
   Kinds(const Communicator& comm, std::span<const tw_condition_kind> users);
 
@@ -26,12 +27,14 @@ class Kinds {
   [[nodiscard]] kernels::Condition signal(std::shared_ptr<Window> window, int peer, int signal,
                                           uint64_t count, int64_t timeout_ns) const;
   [[nodiscard]] kernels::Condition copy(Event event, int64_t timeout_ns) const;
+  [[nodiscard]] kernels::Condition call(Communicator& comm, const StartedCall& call,
+                                        int64_t timeout_ns) const;
   static kernels::Condition completion(Task& task);
 
   template <class Core>
   [[nodiscard]] std::vector<kernels::Kind<Core>> table() const {
     std::vector<kernels::Kind<Core>> rows(kUsers);
-    rows[kCounter] = rows[kCompletion] = {kernels::poll_counter<Core>, nullptr, nullptr};
+    rows[kCounter] = rows[kCall] = rows[kCompletion] = {kernels::poll_counter<Core>, nullptr, nullptr};
     rows[kSignal] = {kernels::poll_counter<Core>, retire<Core, retire_signal>, nullptr};
     rows[kCopy] = {kernels::poll_copy<Core>, retire<Core, retire_copy>, nullptr};
     for (const User& user : users_) {
@@ -46,7 +49,7 @@ class Kinds {
   }
   // Whether another thread of the program may be what makes it hold.
   static bool is_hosts(const kernels::Condition& condition) {
-    return condition.kind != kSignal && condition.kind != kCopy;
+    return condition.kind != kSignal && condition.kind != kCopy && condition.kind != kCall;
   }
 
   // Such as "counter" and "signal from rank 1".

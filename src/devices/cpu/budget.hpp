@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/machine.hpp"
+#include "base/patience.hpp"
 
 namespace tilewire::cpu {
 
@@ -32,6 +33,8 @@ struct Budget {
 
   [[nodiscard]] Waiting waiting() const {
     constexpr int64_t kWakeNs = 50'000;  // about what a sleep and a wake-up cost
+    // A thread that yields to a busy one waits out its time slice, but one that is woken does not.
+    if (works_in_background) return {0, kWakeNs};
     // After 200 times that, waking adds little. But yielding uses up a quota as work does.
     return {oversubscribed() ? 0 : kWakeNs,
             oversubscribed() && throttled ? kWakeNs : 200 * kWakeNs};
