@@ -1,6 +1,7 @@
 // One rank's part in a group of ranks: its arena, its links to the peers, its cores, its health.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -14,6 +15,7 @@
 #include "comm/copies.hpp"
 #include "comm/gpu.hpp"
 #include "comm/health.hpp"
+#include "comm/staging_area.hpp"
 #include "comm/topology.hpp"
 #include "devices/cpu/device.hpp"
 #include "devices/sim/device.hpp"
@@ -70,6 +72,8 @@ class Communicator {
   [[nodiscard]] Gpu* gpu() const { return gpu_.get(); }
   // For collective calls only.
   [[nodiscard]] shm::Distance& distance() { return distance_; }
+  // The same. Layers that count every rank as a host have one of their own.
+  [[nodiscard]] StagingArea& staging(bool by_rank) { return staging_[by_rank ? 1 : 0]; }
 
   // Fails if the communicator is broken, or a peer has died or given up.
   void check();
@@ -108,6 +112,7 @@ class Communicator {
   std::vector<shm::Mapping> peer_mappings_;
   std::shared_ptr<shm::Arena> arena_;
   std::unique_ptr<Gpu> gpu_;
+  std::array<StagingArea, 2> staging_;  // Outlives whatever sends from it.
   std::unique_ptr<Network> network_;
   Health health_;
   cpu::Device device_;

@@ -28,6 +28,16 @@ void Block::shrink(size_t bytes) {
   extent.bytes = bytes;
 }
 
+Block Block::split(size_t bytes) {
+  Extent& extent = record_->extent;
+  bytes = block_bytes(bytes);
+  if (bytes == extent.bytes) return {};
+  const std::scoped_lock lock(record_->arena->mutex_);
+  Block rest = record_->arena->describe({extent.offset + bytes, extent.bytes - bytes});
+  extent.bytes = bytes;
+  return rest;
+}
+
 void Block::recycle() noexcept {
   Arena& arena = *record_->arena;
   std::shared_ptr<Arena> last_hold;  // Outlives the lock.
@@ -127,6 +137,13 @@ void Arena::grow(size_t bytes) {
 }
 
 Block Arena::take(Extent extent) {
+  Block block = describe(extent);
+  cached_.remove(extent);
+  used_bytes_ += extent.bytes;
+  return block;
+}
+
+Block Arena::describe(Extent extent) {
   if (spare_records_.empty()) {
     // Makes room now for all that freeing can need, so that freeing cannot fail.
     const size_t count = records_.size() + 1;
@@ -136,8 +153,6 @@ Block Arena::take(Extent extent) {
     spare_records_.push_back(&records_.emplace_back());
   }
   if (!held_by_blocks_) held_by_blocks_ = shared_from_this();
-  cached_.remove(extent);
-  used_bytes_ += extent.bytes;
   Block::Record* record = spare_records_.back();
   spare_records_.pop_back();
   record->references.store(1, std::memory_order_relaxed);  // No other thread has it yet.

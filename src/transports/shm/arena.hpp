@@ -53,6 +53,8 @@ class Block {
 
   // Gives back all but the first `bytes`. For the sole holder.
   void shrink(size_t bytes);
+  // The same, but the rest becomes a block of its own; an empty one if there is no rest.
+  Block split(size_t bytes);
 
   // For a block that a peer may use for ever: it keeps its contents, and is never recycled.
   void abandon() const { record_->abandoned = true; }
@@ -117,6 +119,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   Extent find(size_t bytes);
   void grow(size_t bytes);
   Block take(Extent extent);
+  Block describe(Extent extent);
   void give_back(Extent extent) noexcept;
   void trim_to(size_t limit) noexcept;
 
