@@ -14,11 +14,13 @@ add_library(tilewire_internal OBJECT
   comm/collective_gpu.cpp
   comm/communicator.cpp
   comm/copies.cpp
+  comm/cpu_queue.cpp
   comm/gpu.cpp
   comm/gpu_joiner.cpp
   comm/gpu_wait.cpp
   comm/health.cpp
   comm/join.cpp
+  comm/queue_pairs.cpp
   comm/user_kernel.cpp
   comm/window.cpp
   devices/cpu/budget.cpp
@@ -33,6 +35,7 @@ add_library(tilewire_internal OBJECT
   devices/sim/memory.cpp
   devices/sim/past.cpp
   devices/sim/processor.cpp
+  devices/sim/queue.cpp
   devices/sim/world.cpp
   ep/combine.cpp
   ep/dispatch.cpp
@@ -64,6 +67,8 @@ add_library(tilewire SHARED
   api/kernel.cpp
   api/pending.cpp
   api/plan.cpp
+  api/queue.cpp
+  api/rows.cpp
   api/scheduler.cpp
   api/window.cpp)
 add_library(tilewire::tilewire ALIAS tilewire)

@@ -1,4 +1,4 @@
-// Expert parallelism, and the row operations under it.
+// Expert parallelism.
 #include "api/ep.hpp"
 
 #include <memory>
@@ -6,8 +6,6 @@
 
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
-#include "base/float_mode.hpp"
-#include "devices/cpu/rows.hpp"
 #include "ep/calls.hpp"
 
 using namespace tilewire;
@@ -82,17 +80,3 @@ tw_status tw_combine(tw_comm comm, tw_ep ep, tw_plan plan, const tw_matrix* y,
 tw_status tw_plan_destroy(tw_plan plan) {
   return guard("plan_destroy", [&] { handles().plans.release(plan.id); });
 }
-
-void tw_rows_copy(void* const* targets, size_t count, const void* source, size_t bytes,
-                  size_t batch_bytes) {
-  cpu::fan_out(targets, count, source, bytes, cpu::outgrows_cache(batch_bytes));
-}
-
-int tw_rows_sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
-                size_t batch_bytes, const tw_term* next, size_t next_count) {
-  const IeeeMode mode;
-  const bool stream = cpu::outgrows_cache(batch_bytes);
-  return cpu::sum(target, dtype, terms, count, elements, {stream, next, next_count}) ? 1 : 0;
-}
-
-void tw_rows_drain() { cpu::drain_streams(); }

@@ -15,6 +15,7 @@
 #include "comm/copies.hpp"
 #include "comm/gpu.hpp"
 #include "comm/health.hpp"
+#include "comm/queue_pairs.hpp"
 #include "comm/staging_area.hpp"
 #include "comm/topology.hpp"
 #include "devices/cpu/device.hpp"
@@ -66,6 +67,7 @@ class Communicator {
   [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] cpu::Device& device() { return device_; }
   [[nodiscard]] Copies& copies() { return copies_; }
+  [[nodiscard]] QueuePairs& queue_pairs() { return queue_pairs_; }
   [[nodiscard]] Background& background() { return *background_; }
   // Each is null unless the kernels run on it instead.
   [[nodiscard]] sim::Device* sim() { return sim_.get(); }
@@ -112,6 +114,7 @@ class Communicator {
   std::vector<shm::Mapping> peer_mappings_;
   std::shared_ptr<shm::Arena> arena_;
   std::unique_ptr<Gpu> gpu_;
+  QueuePairs queue_pairs_{*this};       // before the network, which may hold its loans
   std::array<StagingArea, 2> staging_;  // Outlives whatever sends from it.
   std::unique_ptr<Network> network_;
   Health health_;

@@ -24,6 +24,10 @@ class CpuServices final : public host::Services {
            kernels::Use use, Place /*place*/) override {
     return core_.sum(target, dtype, terms, count, elements, use);
   }
+  void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype, size_t elements,
+                Place /*place*/) override {
+    cpu::Core::quantize(target, packed, source, dtype, elements);
+  }
   void drain(Place /*place*/) override { core_.drain(); }
 
  private:

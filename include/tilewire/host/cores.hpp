@@ -37,6 +37,10 @@ class ServedCore : public kernels::SerialOps {
            kernels::Use use, kernels::Place place = TW_HERE) {
     return server_->sum(target, dtype, terms, count, elements, use, place);
   }
+  void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype, size_t elements,
+                kernels::Place place = TW_HERE) {
+    server_->quantize(target, packed, source, dtype, elements, place);
+  }
   void drain(kernels::Place place = TW_HERE) { server_->drain(place); }
 
  protected:
@@ -56,6 +60,7 @@ class SimCore : public ServedCore<SimServices> {
  public:
   using Place = kernels::Place;
   using CopyFormat = kernels::Ascend950Format;
+  using QueueFormat = kernels::Ascend950QueueFormat;
   using ServedCore::ServedCore;
 
   template <class T>
@@ -90,6 +95,9 @@ class SimCore : public ServedCore<SimServices> {
     server().doorbell(doorbell, value, place);
   }
   static bool assist(void* /*doorbell*/) { return false; }
+  void fault(const char* what, uint32_t code, Place place = TW_HERE) {
+    server().fault(what, code, place);
+  }
   // A simulated core never reorders its loads, but the CPU under it may.
   static void finish_loads() { CoherentOps::finish_loads(); }
 

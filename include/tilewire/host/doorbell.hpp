@@ -1,8 +1,9 @@
-// How a Core on a CPU (see tilewire/kernels/core.hpp) reaches the CPU's copy engine.
+// How a Core on a CPU (see tilewire/kernels/core.hpp) reaches the CPU's engines.
 #pragma once
 
 #include "tilewire/kernels/copy_formats.hpp"
 #include "tilewire/kernels/core.hpp"
+#include "tilewire/kernels/queue_formats.hpp"
 
 namespace tilewire::host {
 
@@ -14,6 +15,7 @@ struct Doorbell {
 
 struct DoorbellOps {
   using CopyFormat = kernels::CpuFormat;
+  using QueueFormat = kernels::CpuQueueFormat;
 
   static void doorbell(void* doorbell, uint32_t value, kernels::Place /*place*/ = {}) {
     Doorbell& self = *static_cast<Doorbell*>(doorbell);

@@ -18,6 +18,8 @@ class Services {
                        Place place) = 0;
   virtual bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count,
                    size_t elements, kernels::Use use, Place place) = 0;
+  virtual void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype,
+                        size_t elements, Place place) = 0;
   virtual void drain(Place place) = 0;
 
  protected:
@@ -37,6 +39,7 @@ class SimServices : public Services {
   virtual bool reached(const uint64_t* word, uint64_t value, Place place) = 0;
   virtual void release(uint64_t* word, uint64_t value, Place place) = 0;
   virtual void doorbell(void* doorbell, uint32_t value, Place place) = 0;
+  virtual void fault(const char* what, uint32_t code, Place place) = 0;
   // Announces an access that the caller makes itself, at once and past the cache.
   virtual void touch(Access access, const void* data, size_t bytes, Place place) = 0;
 

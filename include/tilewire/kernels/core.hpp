@@ -19,13 +19,14 @@
 //   assist(d)                     does some of that ring's work if its engine has no core of its
 //                                 own, and says whether it did; whoever polls a record calls it
 //   CopyFormat                    its copy engine's entries: see copy_formats.hpp
+//   QueueFormat                   its queue pairs' entries: see queue_formats.hpp
 //   bulk operations               those of SerialOps, which states what each computes
 //
 // Bulk operations go past the cache too, and write exactly their bytes: write_back comes before one
 // reads plain stores, and invalidate before plain loads of what one wrote. Scratch needs neither.
-// Those that write rows (copy, fan_out, sum, widen) may run on, in any order, until drain(). They
-// have read their lists of targets and terms when they return. A launch starts with clean caches,
-// and a kernel is done only when it has written back and drained all that it wrote.
+// Those that write rows (copy, fan_out, sum, quantize, widen) may run on, in any order, until
+// drain(). They have read their lists of targets and terms when they return. A launch starts with
+// clean caches, and a kernel is done only when it has written back and drained all that it wrote.
 //
 // Accesses, doorbell() and copy() take a Place as an optional last argument.
 #pragma once

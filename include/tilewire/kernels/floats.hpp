@@ -70,6 +70,29 @@ TW_FN uint16_t to_float16(float value) {
   return static_cast<uint16_t>(((same_bits<uint32_t>(value) >> 16) & 0x8000) | half);
 }
 
+// E4M3 has a bias of 7, and 20 bits fewer than float. These two know only its finite values: the
+// first reads its NaN as 480, and the second takes no magnitude above 464.
+inline constexpr uint32_t kFloat8Rebias = (127 - 7) << 23;
+
+TW_FN float from_float8(uint8_t bits) {
+  const uint32_t sign = (uint32_t{bits} & 0x80) << 24;
+  const uint32_t magnitude = uint32_t{bits} & 0x7F;
+  if (magnitude >= 8) return same_bits<float>(sign | ((magnitude << 20) + kFloat8Rebias));
+  return same_bits<float>(sign | same_bits<uint32_t>(static_cast<float>(magnitude) * 0x1p-9F));
+}
+
+TW_FN uint8_t to_float8(float value) {
+  const uint32_t magnitude = same_bits<uint32_t>(value) & kMagnitudeMask;
+  const uint32_t exponent = magnitude >> 23;
+  uint32_t bits = 0;
+  if (exponent >= 127 - 6) {
+    bits = shift_to_even(magnitude - kFloat8Rebias, 20);
+  } else if (exponent >= 127 - 10) {  // Subnormal: count in units of 2^-9.
+    bits = shift_to_even((magnitude & 0x7FFFFF) | 0x800000, 141 - exponent);
+  }
+  return static_cast<uint8_t>(((same_bits<uint32_t>(value) >> 24) & 0x80) | bits);
+}
+
 TW_FN float read_float(const TW_GLOBAL void* source, tw_dtype dtype) {
   if (dtype == TW_FLOAT32) return read_unaligned<float>(source);
   if (dtype == TW_FLOAT64) return static_cast<float>(read_unaligned<double>(source));

@@ -1,4 +1,4 @@
-// A ring of entries that a core fills and an engine executes in order, whatever the entries mean.
+// A ring of entries that a core fills and an engine finishes in order, whatever the entries mean.
 //
 // Entries are numbered by 64-bit positions, which only grow. The *tail* is the position after the
 // last entry submitted. The *record* is a position before which the engine has finished them all,
@@ -34,8 +34,12 @@ class RingWriter {
  public:
   template <class Core>
   TW_FN RingWriter(Core& core, const RingView& ring)
+      : RingWriter(ring, core.acquire(ring.tail)) {}  // Pairs with the release in publish.
+
+  // Goes on with a submission that has not been published.
+  TW_FN RingWriter(const RingView& ring, uint64_t position)
       : ring_(ring),
-        position_(core.acquire(ring.tail)),  // Pairs with the release in publish.
+        position_(position),
         slot_(static_cast<uint32_t>((position_ + ring.skew) % ring.depth)) {}
 
   // Of the next entry.
@@ -45,10 +49,14 @@ class RingWriter {
   // One slot stays empty, or a full ring would look like an empty one to the engine.
   [[nodiscard]] TW_FN uint32_t capacity() const { return ring_.depth - 1; }
 
+  // The record at which there is room for `entries` more.
+  [[nodiscard]] TW_FN uint64_t credit_for(uint32_t entries) const {
+    return larger<uint64_t>(position_ + entries, capacity()) - capacity();
+  }
+
   template <class Core>
   [[nodiscard]] TW_FN bool has_room(Core& core, uint32_t entries, Place place = TW_HERE) const {
-    const uint64_t credit = larger<uint64_t>(position_ + entries, capacity()) - capacity();
-    return finished(core, ring_.record, ring_.doorbell, credit, place);
+    return finished(core, ring_.record, ring_.doorbell, credit_for(entries), place);
   }
 
   template <class Core>

@@ -7,6 +7,7 @@
 
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/floats.hpp"
+#include "tilewire/kernels/packed.hpp"
 #include "tilewire/kernels/routes.hpp"
 
 namespace tilewire::kernels {
@@ -26,18 +27,26 @@ struct SerialOps {
   }
 
   // The weighted sum of `terms`, in order, in FP32, rounded once. Returns whether a 16-bit `dtype`
-  // got an element that is not finite.
+  // got an element that is not finite. Terms may be packed, except on a GPU.
   TW_FN static bool sum(TW_GLOBAL void* target, tw_dtype dtype, const tw_term* terms, size_t count,
                         size_t elements, Use /*use*/) {
     bool overflow = false;
-    for (size_t i = 0; i < elements; ++i) overflow |= sum_element(target, dtype, terms, count, i);
+    for (size_t i = 0; i < elements; ++i) {
+      overflow |= sum_element<true>(target, dtype, terms, count, i, elements);
+    }
     return overflow;
   }
 
+  // Only packed terms need `elements`.
+  template <bool AnyPacked = false>
   TW_FN static bool sum_element(TW_GLOBAL void* target, tw_dtype dtype, const tw_term* terms,
-                                size_t count, size_t index) {
+                                size_t count, size_t index, size_t elements = 0) {
     float total = count == 0 ? 0.0F : -0.0F;  // Only -0 leaves the sign of a zero addend alone.
     for (size_t j = 0; j < count; ++j) {
+      if (AnyPacked && is_packed(terms[j].dtype)) {
+        total = packing::add(total, terms[j], elements, index);
+        continue;
+      }
       const auto* row = static_cast<const TW_GLOBAL char*>(terms[j].row);
       const float value = read_float(row + (index * tw_dtype_size(terms[j].dtype)), terms[j].dtype);
       total = fmaf(terms[j].weight, value, total);
@@ -45,6 +54,16 @@ struct SerialOps {
     write_float(at<char>(target, index * tw_dtype_size(dtype)), dtype, total);
     return dtype != TW_FLOAT32 &&
            (same_bits<uint32_t>(total) & kMagnitudeMask) >= overflow_bits(dtype);
+  }
+
+  // Writes the packed_bytes() of a packed row, from one of float16, bfloat16 or float32. A GPU
+  // lacks this.
+  TW_FN static void quantize(TW_GLOBAL void* target, tw_dtype packed, const TW_GLOBAL void* source,
+                             tw_dtype dtype, size_t elements) {
+    packing::write_frame(target, packed, elements);
+    for (size_t group = 0; group < scale_count(packed, elements); ++group) {
+      packing::write_group(target, packed, source, dtype, elements, group);
+    }
   }
 
   // A hint to the coming sum: the terms of the one after it, whose rows a core may start to fetch.

@@ -35,25 +35,39 @@ class Window {
   // The start of `peer`'s part.
   template <class T = char>
   [[nodiscard]] TW_FN TW_GLOBAL T* data(uint32_t peer) const {
-    return link_.template direct<T>(peer, view_.offsets[peer] + layout_.data());
+    return link_.template direct<T>(peer, data_offset(peer));
   }
 
   // `source` is free again after core.drain().
   template <class Core>
   TW_FN void put(Core& core, uint32_t peer, size_t offset, const TW_GLOBAL void* source,
                  size_t bytes, Place place = TW_HERE) const {
-    link_.put(core, peer, view_.offsets[peer] + layout_.data() + offset, source, bytes, place);
+    link_.put(core, peer, data_offset(peer) + offset, source, bytes, place);
   }
 
   // Adds 1 to this rank's counter on `peer`, after this core's earlier bulk operations.
   template <class Core>
   TW_FN void signal(Core& core, uint32_t peer, uint32_t signal) const {
+    link_.signal(core, peer, signal_offset(peer, signal), next_signal(core, peer, signal));
+    link_.wake(core, Range{peer, peer + 1});
+  }
+
+  // For a queue pair's writes: where `peer`'s part, and this rank's counter on it, lie in its
+  // arena.
+  [[nodiscard]] TW_FN size_t data_offset(uint32_t peer) const {
+    return view_.offsets[peer] + layout_.data();
+  }
+  [[nodiscard]] TW_FN size_t signal_offset(uint32_t peer, uint32_t signal) const {
+    return view_.offsets[peer] + layout_.received(rank(), signal);
+  }
+  // Counts one more signal as sent, and returns the value that the caller must set its counter to.
+  template <class Core>
+  [[nodiscard]] TW_FN uint64_t next_signal(Core& core, uint32_t peer, uint32_t signal) const {
     TW_GLOBAL uint64_t* sent = own_word(layout_.sent(peer, signal));
     // These two pair with each other, for a sender that moves between cores.
     const uint64_t count = core.acquire(sent) + 1;
     core.release(sent, count);
-    link_.signal(core, peer, view_.offsets[peer] + layout_.received(rank(), signal), count);
-    link_.wake(core, Range{peer, peer + 1});
+    return count;
   }
 
   // The word that counts `source`'s signals, and what it holds after `count` of them.

@@ -87,6 +87,10 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
     return cpu::sum(target, dtype, terms, count, elements,
                     {stream, next_, std::exchange(next_count_, 0)});
   }
+  static void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype,
+                       size_t elements) {
+    cpu::quantize(target, packed, source, dtype, elements);
+  }
   void foresee(const tw_term* terms, size_t count) {
     next_ = terms;
     next_count_ = count;

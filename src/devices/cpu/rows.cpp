@@ -180,7 +180,9 @@ bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, 
     std::memset(target, 0, elements * width(dtype));
     return false;
   }
-  if (elements < kLanes) return SerialOps::sum(target, dtype, terms, count, elements, {});
+  const auto packed = [](const tw_term& term) { return kernels::is_packed(term.dtype); };
+  if (elements < kLanes || std::any_of(terms, terms + count, packed))
+    return SerialOps::sum(target, dtype, terms, count, elements, {});
   if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16>(target, terms, count, elements, hints);
   if (dtype == TW_BFLOAT16) return sum_as<TW_BFLOAT16>(target, terms, count, elements, hints);
   return sum_as<TW_FLOAT32>(target, terms, count, elements, hints);
@@ -259,6 +261,10 @@ void fan_out(void* const* targets, size_t count, const void* source, size_t byte
 bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
          const SumHints& hints) {
   return HWY_DYNAMIC_DISPATCH(sum_rows)(target, dtype, terms, count, elements, hints);
+}
+
+void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype, size_t elements) {
+  kernels::SerialOps::quantize(target, packed, source, dtype, elements);
 }
 
 void drain_streams() { hwy::FlushStream(); }

@@ -23,6 +23,8 @@ bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_
          const SumHints& hints);
 void drain_streams();
 
+void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype, size_t elements);
+
 // "avx512", "avx2", "neon" or "scalar".
 const char* instruction_set();
 

@@ -15,10 +15,6 @@ constexpr std::array<uint32_t, 4> kDepths = {3, 5, 16, 128};
 // A rank's room for debts is small, and its cores need some.
 constexpr size_t kMostDebts = 3;
 
-void refuse_a_real_core(host::Doorbell& /*self*/, uint32_t /*value*/) {
-  fail(TW_DEVICE_FAULT, "only a simulated core can use the simulated copy engine");
-}
-
 }  // namespace
 
 Channel::Channel(Device& device, uint32_t index, uint64_t position)
@@ -30,8 +26,6 @@ Channel::Channel(Device& device, uint32_t index, uint64_t position)
       entries_(kDepths.at(device.world().draw(kDepths.size()))),
       payloads_(entries_.size()),
       head_(position) {
-  ring = refuse_a_real_core;
-  assist = [](host::Doorbell& /*self*/) { return false; };
   const auto depth = static_cast<uint32_t>(entries_.size());
   World& world = device.world();
   view_ = {.ring = {.entries = entries_.data(),

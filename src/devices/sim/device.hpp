@@ -14,6 +14,8 @@
 
 namespace tilewire::sim {
 
+class Fabric;
+
 class Device {
  public:
   struct Launch {
@@ -27,15 +29,16 @@ class Device {
 
   // `cores` run the library's kernels; if empty, the seed chooses for each launch.
   Device(std::shared_ptr<World> world, Owner owner, Bytes arenas, uint64_t space,
-         std::optional<int> cores)
-      : world_(std::move(world)),
-        owner_(std::move(owner)),
-        memory_(*world_, arenas, space),
-        cores_(cores) {}
+         std::optional<int> cores);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
 
   [[nodiscard]] World& world() const { return *world_; }
   [[nodiscard]] const Owner& owner() const { return owner_; }
   [[nodiscard]] Memory& memory() { return memory_; }
+  // The engine of its queue pairs, which starts on first need. Needs the World's Lock.
+  [[nodiscard]] Fabric& fabric();
 
   [[nodiscard]] uint32_t choose_cores();
 
@@ -58,6 +61,7 @@ class Device {
   Owner owner_;
   Memory memory_;
   std::optional<int> cores_;
+  std::unique_ptr<Fabric> fabric_;
 };
 
 }  // namespace tilewire::sim

@@ -32,6 +32,7 @@ class Memory {
       : world_(world), arenas_(arenas), space_(space) {}
 
   [[nodiscard]] uint64_t space() const { return space_; }
+  [[nodiscard]] Bytes arenas() const { return arenas_; }
   [[nodiscard]] bool in_arenas(uintptr_t address) const {
     return arenas_.contains({pointer(address), 1});
   }

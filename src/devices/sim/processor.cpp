@@ -40,6 +40,12 @@ Cluster::Cluster(World& world, Memory& memory, uint32_t cores, size_t shared_byt
   past_.keep_pages({shared_.data(), shared_.size() * kPageBytes});
 }
 
+Doorbell::Doorbell()
+    : host::Doorbell{[](host::Doorbell& /*self*/, uint32_t /*value*/) {
+                       fail(TW_DEVICE_FAULT, "only a simulated core can use a simulated engine");
+                     },
+                     [](host::Doorbell& /*self*/) { return false; }} {}
+
 Processor::Processor(Cluster& cluster, uint32_t index, size_t scratch_bytes)
     : cluster_(cluster),
       world_(cluster.world_),
@@ -166,6 +172,11 @@ void Processor::doorbell(void* doorbell, uint32_t value, Place place) {
   world_.stir();
 }
 
+void Processor::fault(const char* what, uint32_t code, Place place) {
+  fail(TW_DEVICE_FAULT, "at {} {} {:#x}{}{}", name_of(place), what, code,
+       cluster_.cause_.empty() ? "" : ": ", cluster_.cause_);
+}
+
 void Processor::arrive() {
   if (cluster_.arrivals_[index_] != cluster_.barriers_) {
     fail(TW_DEVICE_FAULT, "arrives again before core 0 has seen all_arrived");
@@ -198,6 +209,13 @@ void Processor::begin(Operation operation) {
   world_.stir();
 }
 
+void Processor::begin_with(std::vector<char> result, void* target, std::vector<Bytes> sources,
+                           Place place) {
+  const Transfer transfer(target, result.data(), result.size());
+  const Bytes written(target, result.size());
+  begin({transfer, written, std::move(sources), std::move(result), place});
+}
+
 void Processor::copy(void* target, const void* source, size_t bytes, Place place) {
   if (bytes != 0) begin({{target, source, bytes}, {target, bytes}, {{source, bytes}}, {}, place});
 }
@@ -213,16 +231,22 @@ bool Processor::sum(void* target, tw_dtype dtype, const tw_term* terms, size_t c
   touch(Access::kRead, terms, count * sizeof(*terms), place);
   std::vector<Bytes> sources;
   for (const tw_term& term : std::span(terms, count)) {
-    sources.emplace_back(term.row, elements * tw_dtype_size(term.dtype));
+    sources.emplace_back(term.row, kernels::row_bytes_of(term.dtype, elements));
   }
   // It is computed now, because the kernel is told at once whether it overflowed.
   std::vector<char> result(elements * tw_dtype_size(dtype));
   const bool overflowed =
       kernels::SerialOps::sum(result.data(), dtype, terms, count, elements, use);
-  const Transfer transfer(target, result.data(), result.size());
-  const Bytes written(target, result.size());
-  begin({transfer, written, std::move(sources), std::move(result), place});
+  begin_with(std::move(result), target, std::move(sources), place);
   return overflowed;
+}
+
+void Processor::quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype,
+                         size_t elements, Place place) {
+  std::vector<char> result(kernels::packed_bytes(packed, elements));
+  if (result.empty()) return;
+  kernels::SerialOps::quantize(result.data(), packed, source, dtype, elements);
+  begin_with(std::move(result), target, {{source, elements * tw_dtype_size(dtype)}}, place);
 }
 
 void Processor::drain(Place place) {

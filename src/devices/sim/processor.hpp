@@ -5,6 +5,7 @@
 #include <list>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "devices/sim/cache.hpp"
@@ -24,6 +25,11 @@ class Cluster {
 
   [[nodiscard]] void* shared() { return shared_.data(); }
 
+  // What an engine knows of a failure that it has told a core of only by a code.
+  void explain_fault(std::string cause) {
+    if (cause_.empty()) cause_ = std::move(cause);
+  }
+
  private:
   friend class Processor;
 
@@ -36,6 +42,7 @@ class Cluster {
   Past past_;
   std::vector<uint64_t> arrivals_;  // by core
   uint64_t barriers_ = 0;           // that the leader has seen complete
+  std::string cause_;
 };
 
 class Processor;
@@ -43,6 +50,8 @@ class Processor;
 // What a ring's doorbell points to. Its base answers a real core that rings it by mistake.
 class Doorbell : public host::Doorbell {
  public:
+  Doorbell();
+
   virtual void accept(Processor& ringer, uint32_t value, Place place) = 0;
 
  protected:
@@ -58,6 +67,7 @@ class Processor final : public host::SimServices {
   ~Processor();
 
   [[nodiscard]] host::Identity identity() { return {index_, cluster_.cores_, scratch_.data()}; }
+  [[nodiscard]] Cluster& cluster() const { return cluster_; }
 
   [[nodiscard]] int64_t now_ns() const override { return world_.now_ns(); }
   void arrive() override;
@@ -67,6 +77,8 @@ class Processor final : public host::SimServices {
                Place place) override;
   bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
            kernels::Use use, Place place) override;
+  void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype, size_t elements,
+                Place place) override;
   void drain(Place place) override;
   void load(void* value, const void* source, size_t bytes, Place place) override;
   void store(void* target, const void* value, size_t bytes, Place place) override;
@@ -76,6 +88,7 @@ class Processor final : public host::SimServices {
   bool reached(const uint64_t* word, uint64_t value, Place place) override;
   void release(uint64_t* word, uint64_t value, Place place) override;
   void doorbell(void* doorbell, uint32_t value, Place place) override;
+  void fault(const char* what, uint32_t code, Place place) override;
   void touch(Access access, const void* data, size_t bytes, Place place) override;
 
   // Where it wrote any of these bytes, if no write_back or drain has followed.
@@ -98,7 +111,7 @@ class Processor final : public host::SimServices {
     Transfer transfer;
     Bytes target;
     std::vector<Bytes> sources;
-    std::vector<char> result;  // of a sum
+    std::vector<char> result;  // of a sum or a quantize
     Place place;
     bool overtaken = false;
   };
@@ -115,6 +128,7 @@ class Processor final : public host::SimServices {
   void check_debts(Access access, Bytes bytes, Place place) const;
   void check_past_cache(Access access, Bytes bytes, Place place) const;
   void begin(Operation operation);
+  void begin_with(std::vector<char> result, void* target, std::vector<Bytes> sources, Place place);
   void note_poll(const Poll& poll);
   bool wait(bool over, Poll poll);
   void overtake();

@@ -2,12 +2,11 @@
 // the kernels' encoder, so that each checks the other.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
-#include <utility>
 
 #include "base/error.hpp"
+#include "devices/sim/fields.hpp"
 #include "devices/sim/memory.hpp"
 
 namespace tilewire::sim {
@@ -20,30 +19,18 @@ struct Decoded {
 };
 
 // A fault is thrown as a Failure whose message lacks its subject, the entry.
-inline Decoded decode(Sqe rest, uint16_t stream_id, uint16_t task_id) {
-  const auto take = [&rest](size_t offset, size_t bytes) {
-    uint64_t value = 0;
-    while (bytes-- > 0) value = (value << 8) | std::exchange(rest.at(offset + bytes), 0);
-    return value;
-  };
-  const auto expect = [&](const char* field, size_t offset, size_t bytes, uint64_t wanted) {
-    if (const uint64_t value = take(offset, bytes); value != wanted) {
-      fail(TW_DEVICE_FAULT, "has {} {}, not {}", field, value, wanted);
-    }
-  };
-  expect("type", 0, 1, 11);
-  expect("stream id", 4, 2, stream_id);
-  expect("task id", 6, 2, task_id);
-  expect("kernel credit", 14, 1, 254);
-  expect("opcode and flags", 16, 4, 0x0F00);
-  expect("QoS", 23, 1, 0x30);
-  const uint64_t source = take(32, 8);
-  const uint64_t target = take(40, 8);
-  const uint64_t length = take(48, 4);
-  if (const auto* set = std::ranges::find_if(rest, [](uint8_t byte) { return byte != 0; });
-      set != rest.end()) {
-    fail(TW_DEVICE_FAULT, "has {} in byte {}, which must be 0", *set, set - rest.begin());
-  }
+inline Decoded decode(const Sqe& entry, uint16_t stream_id, uint16_t task_id) {
+  Fields fields(entry);
+  fields.expect("type", 11, 0, 8);
+  fields.expect("stream id", stream_id, 4, 16);
+  fields.expect("task id", task_id, 6, 16);
+  fields.expect("kernel credit", 254, 14, 8);
+  fields.expect("opcode and flags", 0x0F00, 16, 32);
+  fields.expect("QoS", 0x30, 23, 8);
+  const uint64_t source = fields.take(32, 64);
+  const uint64_t target = fields.take(40, 64);
+  const uint64_t length = fields.take(48, 32);
+  fields.expect_no_more();
   if (length == 0) fail(TW_DEVICE_FAULT, "has length 0");
   if (source == 0 || target == 0) fail(TW_DEVICE_FAULT, "has a null address");
   const Decoded copy{{pointer(target), length}, {pointer(source), length}};
