@@ -54,7 +54,7 @@ class Owned {
   explicit Owned(Handle handle) noexcept : handle_(handle) {}
   Owned(Owned&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
   Owned& operator=(Owned&& other) noexcept {
-    Release(std::exchange(handle_, std::exchange(other.handle_, {})));
+    const Owned replaced(std::exchange(handle_, std::exchange(other.handle_, {})));
     return *this;
   }
   Owned(const Owned&) = delete;

@@ -16,6 +16,7 @@ nanobind_add_module(tilewire_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN til
   ext/init.cpp
   ext/module.cpp
   ext/numpy.cpp
+  ext/pending.cpp
   ext/scalars.cpp
   ext/scheduler.cpp
   ext/task.cpp

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <array>
+
 #include "communicator.hpp"
 #include "device_array.hpp"
 #include "dlpack.hpp"
@@ -11,7 +13,8 @@
 namespace tilewire::python {
 namespace {
 
-constexpr const char* kTypes = "float16, bfloat16, float32, float64, int32 and int64";
+constexpr const char* kTypes =
+    "float16, bfloat16, float32, float64, float8_e4m3fn, int32 and int64";
 
 View host_view(nb::handle array, const char* name, Access access, const Place& place) {
   if (place.gpu != kNoGpu) dlpack::require_device(dlpack::device_from(kNoGpu), place.gpu, name);
@@ -38,6 +41,19 @@ nb::object Family::wrap(const Communicator& comm, Block block, tw_dtype dtype, S
   nb::object plain = comm.on_gpu() ? device_array(comm, std::move(block), dtype, shape)
                                    : dlpack::exporter(std::move(block), dtype, shape, kNoGpu);
   return library_ ? library_.attr("from_dlpack")(plain) : plain;
+}
+
+nb::object Family::wrap_rows(const std::shared_ptr<void>& owner, const tw_matrix& matrix) const {
+  Block block(owner, matrix.data);
+  const std::array shape{matrix.rows, matrix.cols};
+  const int64_t row_stride = matrix.row_stride / matrix.col_stride;
+  if (torch_) return torch::wrap(std::move(block), matrix.dtype, shape, kNoGpu, row_stride);
+  if (library_) {
+    return library_.attr("from_dlpack")(
+        dlpack::exporter(std::move(block), matrix.dtype, shape, kNoGpu, row_stride));
+  }
+  const std::array strides{matrix.row_stride, matrix.col_stride};
+  return numpy::wrap(std::move(block), numpy::dtype_from(matrix.dtype), shape, strides.data());
 }
 
 View view_of(nb::handle array, const char* name, Access access, const Place& place) {
@@ -67,7 +83,7 @@ Matrix::Matrix(nb::handle array, const char* name, const Place& place, Access ac
   }
   matrix_ = {view.data,     view.dtype,           view.shape[0],
              view.shape[1], view.stride_bytes(0), view.stride_bytes(1)};
-  pin_ = std::move(view.pin);
+  pin_ = view.pin ? std::move(view.pin) : nb::borrow(array);
 }
 
 tw_dtype to_dtype(nb::handle spec) {

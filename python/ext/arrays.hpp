@@ -18,6 +18,9 @@ class Family {
   // A C-contiguous array that owns `block`, which is on the device of `comm`.
   [[nodiscard]] nb::object wrap(const Communicator& comm, Block block, tw_dtype dtype,
                                 Shape shape) const;
+  // The same for a matrix in the CPU's memory that has gaps between its rows, and keeps `owner`.
+  [[nodiscard]] nb::object wrap_rows(const std::shared_ptr<void>& owner,
+                                     const tw_matrix& matrix) const;
 
  private:
   bool torch_ = false;
@@ -27,7 +30,7 @@ class Family {
 // The memory of `array`, not copied. `name` is the argument's, for refusals.
 View view_of(nb::handle array, const char* name, Access access, const Place& place = {});
 
-// A two-dimensional argument as the library takes it. Valid while the argument lives.
+// A two-dimensional argument as the library takes it. It keeps the argument alive.
 class Matrix {
  public:
   Matrix() = default;  // Absent.

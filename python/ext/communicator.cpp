@@ -69,7 +69,7 @@ std::string device(const Communicator& self) {
 
 void barrier(Communicator& self) {
   const tw_comm comm = self.handle("barrier");
-  collectively(comm, "barrier", [&] { self.keep_following(); });
+  self.enter("barrier", {}, [](const Place&) {});
   raise_if_failed(without_gil([&] { return tw_barrier(comm); }));
 }
 
@@ -81,7 +81,7 @@ void check(const Communicator& self) {
 
 void synchronize(Communicator& self) {
   const tw_comm comm = self.handle("synchronize");
-  self.keep_following();
+  self.place_for({});
   raise_if_failed(without_gil([&] { return tw_synchronize(comm); }));
 }
 
@@ -93,10 +93,9 @@ void set_stream(Communicator& self, nb::handle stream) {
   self.set_stream(std::bit_cast<void*>(address));
 }
 
-std::unique_ptr<Communicator> split(const Communicator& self, nb::handle color, nb::handle key) {
+std::unique_ptr<Communicator> split(Communicator& self, nb::handle color, nb::handle key) {
   const tw_comm comm = self.handle("split");
-  const auto order = collectively(comm, "split", [&] {
-    self.keep_following();
+  const auto order = self.enter("split", {}, [&](const Place&) {
     return std::pair(color.is_none() ? -1 : to_integer<int>(color, "color"),
                      to_integer<int>(key, "key"));
   });
@@ -152,6 +151,7 @@ Communicator::~Communicator() {
   open_communicators().erase(this);
   // Closing finishes copies. On sim it also waits for any task's step, which may need the GIL.
   if (without_gil([&] { return try_close(comm_); }) != TW_OK) in_flight_.abandon();
+  dropped_.finish_before();
 }
 
 tw_comm Communicator::handle(const char* call) const {
@@ -160,13 +160,20 @@ tw_comm Communicator::handle(const char* call) const {
 }
 
 void Communicator::close() {
+  try {
+    if (!closed()) keep_following_own();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): closing must still succeed
+  }
   open_communicators().erase(this);
   Comm closing = std::move(comm_);
   InFlight ending;
   ending.take_over(in_flight_);
   // A thread that waits on this communicator may need the GIL before it can leave.
   const tw_status status = without_gil([&] { return try_close(closing); });
-  if (status == TW_OK) return;
+  if (status == TW_OK) {
+    dropped_.finish_before();
+    return;
+  }
   comm_ = std::move(closing);
   in_flight_.take_over(ending);
   raise_if_failed(status);
@@ -185,11 +192,12 @@ void Communicator::follow_torch() const {
   torch_thread_ = std::this_thread::get_id();
 }
 
-Place Communicator::place_on_gpu(std::initializer_list<nb::handle> arrays) {
+Place Communicator::place_on_gpu(Arrays arrays) {
   const auto needs_a_stream = [](nb::handle array) {
     return !numpy::is_array(array) && nb::hasattr(array, "__dlpack__");
   };
-  if (std::ranges::any_of(arrays, torch::is_tensor)) {
+  if (arrays.size() == 0 ? torch_thread_.has_value()
+                         : std::ranges::any_of(arrays, torch::is_tensor)) {
     follow_torch();
   } else if (!stream_ && std::ranges::any_of(arrays, needs_a_stream)) {
     set_stream(nullptr);
@@ -211,17 +219,13 @@ Buffer Communicator::allocate(std::span<const int64_t> shape, int64_t item_bytes
   return comm_.alloc(is_empty ? 0 : bytes);
 }
 
-void Communicator::reject_signature(const char* call, const char* parameters, const nb::args& args,
-                                    const nb::kwargs& kwargs) const {
-  collectively(handle(call), call, [&] {
-    keep_following();
-    std::vector<std::string> given;
-    for (const nb::handle value : args) given.emplace_back(class_of(value));
-    for (const auto [keyword, value] : kwargs) {
-      given.push_back(fmt::format("{}={}", text_of(keyword), class_of(value)));
-    }
-    refuse("the arguments must match ({}), but are ({})", parameters, fmt::join(given, ", "));
-  });
+void refuse_signature(const char* parameters, const nb::args& args, const nb::kwargs& kwargs) {
+  std::vector<std::string> given;
+  for (const nb::handle value : args) given.emplace_back(class_of(value));
+  for (const auto [keyword, value] : kwargs) {
+    given.push_back(fmt::format("{}={}", text_of(keyword), class_of(value)));
+  }
+  refuse("the arguments must match ({}), but are ({})", parameters, fmt::join(given, ", "));
 }
 
 nb::class_<Communicator> bind_communicator(nb::module_& module) {
@@ -238,6 +242,12 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
       .def_prop_ro("threads", info_field("threads", &tw_comm_info::threads),
                    "Threads that share a large batch on this rank, the caller's included.")
       .def_prop_ro("device", device, "What runs the kernels: 'cpu', 'sim', 'cuda:0' and so on.")
+      .def_prop_ro("hosts", info_field("hosts", &tw_comm_info::hosts),
+                   "How many hosts the ranks are on.")
+      .def_prop_ro("host", info_field("host", &tw_comm_info::host),
+                   "This rank's host. Hosts are numbered in the order of their lowest ranks.")
+      .def_prop_ro("transport", info_field("transport", &tw_comm_info::transport),
+                   "'shm' or, between hosts, 'ucx/tcp' or 'ucx/rdma'.")
       .def_prop_ro("sms", info_field("sms", &tw_comm_info::sms),
                    "The most SMs that a kernel of this rank uses on its GPU; otherwise 0.")
       .def_prop_ro("used_bytes", info_field("used_bytes", &tw_comm_info::used_bytes),
@@ -260,7 +270,8 @@ nb::class_<Communicator> bind_communicator(nb::module_& module) {
            "It is a torch tensor if dtype is a torch type. Otherwise it is a NumPy array or,\n"
            "on a GPU, a DeviceArray.")
       .def("close", &Communicator::close,
-           "Finish this rank's copies and leave, waiting for no peer. Results stay valid.")
+           "Finish this rank's copies and leave, waiting for no peer. Results stay valid.\n\n"
+           "Started calls that have not ended are aborted.")
       .def("__enter__", [](nb::handle_t<Communicator> self) { return nb::borrow(self); })
       .def("__exit__", [](Communicator& self, const nb::args&) { self.close(); })
       .def("__repr__", repr);

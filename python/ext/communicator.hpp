@@ -7,11 +7,14 @@
 #include <span>
 #include <thread>
 
+#include "dropped.hpp"
 #include "errors.hpp"
 #include "in_flight.hpp"
 #include "memory.hpp"
 
 namespace tilewire::python {
+
+using Arrays = std::initializer_list<nb::handle>;
 
 // Every member needs the GIL.
 class Communicator {
@@ -28,24 +31,35 @@ class Communicator {
   [[nodiscard]] bool closed() const { return !comm_; }
   void close();
   [[nodiscard]] InFlight& in_flight() { return in_flight_; }
+  [[nodiscard]] Dropped& dropped() { return dropped_; }
 
   [[nodiscard]] int gpu() const { return gpu_; }
   [[nodiscard]] bool on_gpu() const { return gpu_ != kNoGpu; }
 
-  // Readies a call on `arrays`. On a GPU it goes on torch's current stream if any is a tensor, and
-  // otherwise on the stream of the call before it.
-  [[nodiscard]] Place place_for(std::initializer_list<nb::handle> arrays) {
-    return on_gpu() ? place_on_gpu(arrays) : Place{};
+  // The way into every blocking collective call. Runs `prepare(place)`, which reads its arguments.
+  // The peers are already waiting, so a failure takes the call's place rather than skip it.
+  template <class Prepare>
+  auto enter(const char* call, Arrays arrays, const Prepare& prepare) {
+    const tw_comm comm = handle(call);
+    if (!dropped_.empty()) {
+      dropped_.finish_before();
+      raise_if_failed(TW_OK);
+    }
+    try {
+      return prepare(place_for(arrays));
+    } catch (const std::exception&) {
+      fail_collectively(comm, call);
+    }
   }
+
+  // Readies a call on `arrays`. On a GPU it goes on torch's current stream if any is a tensor, and
+  // otherwise on the stream of the call before it. A call without arrays follows torch if that one
+  // did, since a graph may have been replayed on another stream than it was captured on.
+  Place place_for(Arrays arrays) { return on_gpu() ? place_on_gpu(arrays) : Place{}; }
   // Both put the later calls on a stream, behind the earlier ones.
   void set_stream(void* stream) const;
   void follow_torch() const;
-  // Readies a call without arrays, which follows torch if the call before it did. A graph may have
-  // been replayed on another stream than it was captured on.
-  void keep_following() const {
-    if (torch_thread_) follow_torch();
-  }
-  // The same for a call that any thread may make, whose stream counts only if it made that call.
+  // Readies a local call that any thread may make, whose stream counts only if it made the last.
   void keep_following_own() const {
     if (torch_thread_ == std::this_thread::get_id()) follow_torch();
   }
@@ -53,14 +67,10 @@ class Communicator {
   // Shared memory for a C-contiguous array.
   [[nodiscard]] Buffer allocate(std::span<const int64_t> shape, int64_t item_bytes) const;
 
-  // Fails `call` on every rank because `args` and `kwargs` do not match its `parameters`.
-  void reject_signature(const char* call, const char* parameters, const nb::args& args,
-                        const nb::kwargs& kwargs) const;
-
-  [[nodiscard]] const Communicator& communicator() const { return *this; }
+  [[nodiscard]] Communicator& communicator() { return *this; }
 
  private:
-  Place place_on_gpu(std::initializer_list<nb::handle> arrays);
+  Place place_on_gpu(Arrays arrays);
 
   Comm comm_;
   int rank_;
@@ -70,7 +80,12 @@ class Communicator {
   mutable std::optional<void*> stream_;
   mutable std::optional<std::thread::id> torch_thread_;
   InFlight in_flight_;
+  Dropped dropped_;
 };
+
+// Refuses a call because `args` and `kwargs` do not match its `parameters`.
+[[noreturn]] void refuse_signature(const char* parameters, const nb::args& args,
+                                   const nb::kwargs& kwargs);
 
 // Binds a collective call of `Self`, which has a communicator(). Its parameters must all be handles
 // that take None, so that the function itself sees every bad value. A second overload catches
@@ -81,8 +96,9 @@ void def_collective(nb::class_<Self>& type, const char* call, const char* parame
   type.def(call, function, extra..., doc);
   type.def(
       call,
-      [call, parameters](const Self& self, const nb::args& args, const nb::kwargs& kwargs) {
-        self.communicator().reject_signature(call, parameters, args, kwargs);
+      [call, parameters](Self& self, const nb::args& args, const nb::kwargs& kwargs) {
+        self.communicator().enter(
+            call, {}, [&](const Place&) { refuse_signature(parameters, args, kwargs); });
       },
       doc);
 }

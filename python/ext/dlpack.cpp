@@ -13,7 +13,7 @@ constexpr intptr_t kUnordered = -1;
 constexpr intptr_t kDefaultStream = 1;
 
 tw_dtype library_dtype(nb::dlpack::dtype type) {
-  for (int candidate = TW_FLOAT16; candidate <= TW_INT64; ++candidate) {
+  for (int candidate = TW_FLOAT16; candidate <= kLastDtype; ++candidate) {
     const auto dtype = static_cast<tw_dtype>(candidate);
     if (dtype_from(dtype) == type) return dtype;
   }
@@ -57,6 +57,7 @@ nb::dlpack::dtype dtype_from(tw_dtype dtype) {
   using Code = nb::dlpack::dtype_code;
   Code code = Code::Float;
   if (dtype == TW_BFLOAT16) code = Code::Bfloat;
+  if (dtype == TW_FLOAT8_E4M3) code = Code::Float8_E4M3FN;
   if (dtype == TW_INT32 || dtype == TW_INT64) code = Code::Int;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(tw_dtype_size(dtype) * 8), 1};
 }
@@ -136,13 +137,15 @@ View view(nb::handle array, const char* name, Access access, const Place& place)
   return result;
 }
 
-nb::object exporter(Block block, tw_dtype dtype, Shape shape, int gpu) {
+nb::object exporter(Block block, tw_dtype dtype, Shape shape, int gpu, int64_t row_stride) {
+  std::vector<int64_t> strides(shape.size());
+  write_strides(shape, row_stride, strides.data());
   const std::vector<size_t> extents(shape.begin(), shape.end());
   void* const data = block.data();
   const nb::dlpack::device device = device_from(gpu);
   nb::ndarray<nb::array_api> exported(data, extents.size(), extents.data(),
-                                      std::move(block).into_owner(), nullptr, dtype_from(dtype),
-                                      device.device_type, device.device_id);
+                                      std::move(block).into_owner(), strides.data(),
+                                      dtype_from(dtype), device.device_type, device.device_id);
   return exported.cast(nb::rv_policy::reference);
 }
 

@@ -27,7 +27,7 @@ View view(const nb::dlpack::dltensor& tensor, const char* name, int gpu);
 // place's stream wait for what it has enqueued.
 View view(nb::handle array, const char* name, Access access, const Place& place);
 
-// A C-contiguous array that owns `block`, for a from_dlpack. It orders no streams.
-nb::object exporter(Block block, tw_dtype dtype, Shape shape, int gpu);
+// An array that owns `block`, for a from_dlpack. It orders no streams. See write_strides.
+nb::object exporter(Block block, tw_dtype dtype, Shape shape, int gpu, int64_t row_stride = 0);
 
 }  // namespace tilewire::python::dlpack

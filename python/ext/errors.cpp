@@ -82,15 +82,17 @@ void fail_locally(const char* call) {
               failure.rank());
 }
 
+Error current_refusal(tw_comm comm) {
+  try {
+    return current_failure();
+  } catch (const nb::python_error&) {
+    tw_abort(comm);  // As for an interrupt in the wait: this rank will not take part.
+    throw;
+  }
+}
+
 void fail_collectively(tw_comm comm, const char* call) {
-  const Error failure = [comm] {
-    try {
-      return current_failure();
-    } catch (const nb::python_error&) {
-      tw_abort(comm);  // As for an interrupt in the wait: this rank will not take part.
-      throw;
-    }
-  }();
+  const Error failure = current_refusal(comm);
   // Any other status means a broken communicator, which tw_reject then reports itself.
   const tw_status status =
       failure.status() == TW_OUT_OF_MEMORY ? TW_OUT_OF_MEMORY : TW_INVALID_ARGUMENT;

@@ -12,7 +12,7 @@ namespace tilewire::python {
 
 namespace nb = nanobind;
 
-// Refuses an argument. `locally` or `collectively` adds the call's name.
+// Refuses an argument. `locally` or Communicator::enter adds the call's name.
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(TW_INVALID_ARGUMENT, fmt::format(format, std::forward<Args>(args)...).c_str(), -1);
@@ -36,6 +36,10 @@ void raise_if_failed(tw_status status);
 // Only inside a catch block: fails `call` on this rank with the exception in hand.
 [[noreturn]] void fail_locally(const char* call);
 
+// Only inside a catch block: the exception in hand as a reason to refuse a collective call. One
+// such as KeyboardInterrupt breaks `comm` instead, and is thrown on.
+Error current_refusal(tw_comm comm);
+
 // Only inside a catch block: fails `call` on every rank with the exception in hand.
 [[noreturn]] void fail_collectively(tw_comm comm, const char* call);
 
@@ -46,17 +50,6 @@ auto locally(const char* call, const Prepare& prepare) {
     return prepare();
   } catch (const std::exception&) {
     fail_locally(call);
-  }
-}
-
-// Runs `prepare`, which reads the arguments of a collective call. The peers are already waiting, so
-// a failure takes the call's place rather than skip it.
-template <class Prepare>
-auto collectively(tw_comm comm, const char* call, const Prepare& prepare) {
-  try {
-    return prepare();
-  } catch (const std::exception&) {
-    fail_collectively(comm, call);
   }
 }
 

@@ -1,6 +1,7 @@
 // The two forms in which array memory crosses the binding: a caller's View, and a result's Block.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -13,6 +14,9 @@
 namespace tilewire::python {
 
 using Shape = std::span<const int64_t>;
+
+// Types from TW_FLOAT16 to this one are those of arrays.
+constexpr tw_dtype kLastDtype = TW_FLOAT8_E4M3;
 
 enum class Access { kRead, kWrite };
 
@@ -52,6 +56,16 @@ struct View {
     return true;
   }
 };
+
+// A result's strides in items: C order, but with `row_stride` for the first axis unless that is 0.
+inline void write_strides(Shape shape, int64_t row_stride, int64_t* strides) {
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  if (row_stride != 0) strides[0] = row_stride;
+}
 
 // The memory of a result. Destroying it needs no GIL, so any thread may drop the last view.
 class Block {

@@ -14,11 +14,12 @@ NB_MODULE(_core, module) {
   python::bind_device_array(module);
   python::bind_copies(module, communicator);
   python::bind_window(module, communicator);
+  python::bind_pending(module);
   python::bind_expert_parallel(module);
   python::bind_scheduler(module);
   python::bind_init(module);
   for (const char* name : {"Communicator", "Window", "Region", "Event", "ExpertParallel",
-                           "Dispatched", "DeviceArray", "Scheduler", "Task"}) {
+                           "Dispatched", "Plan", "Pending", "DeviceArray", "Scheduler", "Task"}) {
     module.attr(name).attr("__module__") = "tilewire";
   }
   module.attr("__version__") = tw_version();

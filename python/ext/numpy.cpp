@@ -11,7 +11,7 @@ namespace {
 static_assert(std::is_same_v<npy_intp, int64_t>, "shapes and strides are passed on as they are");
 
 // Set by load() and never released.
-std::array<nb::handle, TW_INT64 + 1> dtypes;  // By tw_dtype.
+std::array<nb::handle, kLastDtype + 1> dtypes;  // By tw_dtype.
 nb::handle uint8;
 
 PyArray_Descr* as_descr(nb::handle dtype) { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
@@ -40,7 +40,7 @@ nb::object array_over(void* data, nb::handle dtype, Shape shape, const int64_t* 
 void load() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::module_::import_("ml_dtypes");  // Teaches NumPy the name "bfloat16".
-  for (int dtype = TW_FLOAT16; dtype <= TW_INT64; ++dtype) {
+  for (int dtype = TW_FLOAT16; dtype <= kLastDtype; ++dtype) {
     dtypes[dtype] = dtype_from(nb::str(tw_dtype_name(static_cast<tw_dtype>(dtype)))).release();
   }
   uint8 = dtype_from(nb::str("uint8")).release();
@@ -89,7 +89,7 @@ nb::handle byte_dtype() { return uint8; }
 tw_dtype library_dtype(nb::handle dtype) {
   int number = as_descr(dtype)->type_num;
   if (number == NPY_LONGLONG) number = NPY_INT64;  // NumPy has two names for the one type.
-  for (int candidate = TW_FLOAT16; candidate <= TW_INT64; ++candidate) {
+  for (int candidate = TW_FLOAT16; candidate <= kLastDtype; ++candidate) {
     if (as_descr(dtypes[candidate])->type_num == number) return static_cast<tw_dtype>(candidate);
   }
   return {};
@@ -97,8 +97,8 @@ tw_dtype library_dtype(nb::handle dtype) {
 
 int64_t item_bytes(nb::handle dtype) { return PyDataType_ELSIZE(as_descr(dtype)); }
 
-nb::object wrap(Block block, nb::handle dtype, Shape shape) {
-  nb::object array = array_over(block.data(), dtype, shape, nullptr);
+nb::object wrap(Block block, nb::handle dtype, Shape shape, const int64_t* strides) {
+  nb::object array = array_over(block.data(), dtype, shape, strides);
   if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
                             std::move(block).into_owner().release().ptr()) != 0) {
     throw nb::python_error();

@@ -25,8 +25,8 @@ nb::handle byte_dtype();
 tw_dtype library_dtype(nb::handle dtype);
 int64_t item_bytes(nb::handle dtype);
 
-// A C-contiguous array that owns `block`.
-nb::object wrap(Block block, nb::handle dtype, Shape shape);
+// An array that owns `block`: C-contiguous, unless `strides` are given, in bytes.
+nb::object wrap(Block block, nb::handle dtype, Shape shape, const int64_t* strides = nullptr);
 
 // An array of opaque items over the memory of `view`, which it does not own.
 nb::object alias(const View& view);

@@ -42,7 +42,7 @@ struct Torch {
   nb::handle new_empty;       // Likewise.
   nb::handle is_grad_enabled;
   nb::handle increment_version;
-  std::array<nb::handle, TW_INT64 + 1> dtypes;  // By tw_dtype.
+  std::array<nb::handle, kLastDtype + 1> dtypes;  // By tw_dtype.
   const ExchangeTable* exchange = nullptr;
 };
 
@@ -77,7 +77,7 @@ bool find_torch() {
   found.new_empty = keep(found.tensor_type.attr("new_empty"));
   found.is_grad_enabled = keep(module.attr("is_grad_enabled"));
   found.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
-  for (int dtype = TW_FLOAT16; dtype <= TW_INT64; ++dtype) {
+  for (int dtype = TW_FLOAT16; dtype <= kLastDtype; ++dtype) {
     found.dtypes[dtype] = keep(module.attr(tw_dtype_name(static_cast<tw_dtype>(dtype))));
   }
   found.exchange = exchange_table_of(found.tensor_type);
@@ -166,25 +166,22 @@ View view(nb::handle tensor, const char* name, Access access, const Place& place
 }
 
 tw_dtype library_dtype(nb::handle dtype) {
-  for (int candidate = TW_FLOAT16; candidate <= TW_INT64; ++candidate) {
+  for (int candidate = TW_FLOAT16; candidate <= kLastDtype; ++candidate) {
     if (loaded.dtypes[candidate].is(dtype)) return static_cast<tw_dtype>(candidate);
   }
   return {};
 }
 
-nb::object wrap(Block block, tw_dtype dtype, Shape shape, int gpu) {
+nb::object wrap(Block block, tw_dtype dtype, Shape shape, int gpu, int64_t row_stride) {
   if (loaded.exchange == nullptr) {
-    return loaded.module.attr("from_dlpack")(dlpack::exporter(std::move(block), dtype, shape, gpu));
+    return loaded.module.attr("from_dlpack")(
+        dlpack::exporter(std::move(block), dtype, shape, gpu, row_stride));
   }
 
   const size_t ndim = shape.size();
   std::vector<int64_t> numbers(2 * ndim);
-  int64_t stride = 1;
-  for (size_t axis = ndim; axis-- > 0;) {
-    numbers[axis] = shape[axis];
-    numbers[ndim + axis] = stride;
-    stride *= std::max<int64_t>(shape[axis], 1);
-  }
+  std::ranges::copy(shape, numbers.begin());
+  write_strides(shape, row_stride, numbers.data() + ndim);
   auto* const exported = new Exported{std::move(block), std::move(numbers), {}};
   ManagedTensor& managed = exported->managed;
   managed.context = exported;

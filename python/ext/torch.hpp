@@ -18,8 +18,8 @@ View view(nb::handle tensor, const char* name, Access access, const Place& place
 // Zero for a type that the library does not compute with.
 tw_dtype library_dtype(nb::handle dtype);
 
-// A contiguous tensor that owns `block`.
-nb::object wrap(Block block, tw_dtype dtype, Shape shape, int gpu);
+// A tensor that owns `block`. See write_strides.
+nb::object wrap(Block block, tw_dtype dtype, Shape shape, int gpu, int64_t row_stride = 0);
 
 // An uninitialised matrix from torch's own allocator, with the type and the device of `tensor`.
 nb::object empty_like(nb::handle tensor, int64_t rows, int64_t cols);

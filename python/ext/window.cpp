@@ -164,10 +164,9 @@ class PyWindow {
   int signals_;
 };
 
-std::unique_ptr<PyWindow> create(const Communicator& self, nb::handle nbytes, nb::handle signals) {
+std::unique_ptr<PyWindow> create(Communicator& self, nb::handle nbytes, nb::handle signals) {
   const tw_comm comm = self.handle("window");
-  const auto sizes = collectively(comm, "window", [&] {
-    self.keep_following();
+  const auto sizes = self.enter("window", {}, [&](const Place&) {
     // Its `local` is a NumPy array, and its transfers are the CPU's.
     if (self.on_gpu()) refuse("a communicator on a GPU has no windows in Python");
     return std::pair(to_integer<size_t>(nbytes, "nbytes"), to_integer<int>(signals, "signals"));

@@ -68,6 +68,12 @@ class Communicator:
     @property
     def device(self) -> str: ...
     @property
+    def hosts(self) -> int: ...
+    @property
+    def host(self) -> int: ...
+    @property
+    def transport(self) -> Literal["shm", "ucx/tcp", "ucx/rdma"]: ...
+    @property
     def sms(self) -> int: ...
     @property
     def used_bytes(self) -> int: ...
@@ -150,7 +156,16 @@ class Dispatched(Generic[_Result_co]):
     def rows(self) -> _Result_co: ...
     @property
     def counts(self) -> _Result_co: ...
+    # Any stands for the None of a layer without fp8_dispatch, which others need not rule out.
+    @property
+    def scales(self) -> _Result_co | Any: ...
     def take_rows(self) -> _Result_co: ...
+
+class Plan: ...
+
+class Pending(Generic[_Result_co]):
+    def finish(self) -> _Result_co: ...
+    def defer(self, timeout: float | None = None) -> None: ...
 
 class ExpertParallel:
     def __init__(
@@ -164,6 +179,9 @@ class ExpertParallel:
         placement: Sequence[SupportsIndex] | _Array | None = None,
         wire: Literal["native", "int8", "fp8"] = "native",
         invariant: bool = False,
+        group_scales: bool = False,
+        per_route: bool = False,
+        fp8_dispatch: bool = False,
     ) -> None: ...
     @property
     def comm(self) -> Communicator: ...
@@ -193,7 +211,7 @@ class ExpertParallel:
     def combine(
         self,
         y: _DLPackT,
-        d: Dispatched[Any],
+        d: Dispatched[Any] | Plan,
         weights: _Array | None = None,
         out: None = None,
     ) -> _DLPackT: ...
@@ -201,18 +219,57 @@ class ExpertParallel:
     def combine(
         self,
         y: Buffer,
-        d: Dispatched[Any],
+        d: Dispatched[Any] | Plan,
         weights: _Array | None = None,
         out: None = None,
     ) -> NDArray[Any]: ...
     @overload
     def combine(
-        self, y: _Array, d: Dispatched[Any], weights: _Array | None = None, *, out: _ArrayT
+        self, y: _Array, d: Dispatched[Any] | Plan, weights: _Array | None = None, *, out: _ArrayT
     ) -> _ArrayT: ...
     @overload
     def combine(
-        self, y: _Array, d: Dispatched[Any], weights: _Array | None, out: _ArrayT
+        self, y: _Array, d: Dispatched[Any] | Plan, weights: _Array | None, out: _ArrayT
     ) -> _ArrayT: ...
+    @overload
+    def dispatch_start(
+        self, x: NDArray[Any], expert_ids: _Array, weights: _Array | None = None
+    ) -> Pending[Dispatched[NDArray[Any]]]: ...
+    @overload
+    def dispatch_start(
+        self, x: _DLPackT, expert_ids: _Array, weights: _Array | None = None
+    ) -> Pending[Dispatched[_DLPackT]]: ...
+    @overload
+    def dispatch_start(
+        self, x: Buffer, expert_ids: _Array, weights: _Array | None = None
+    ) -> Pending[Dispatched[NDArray[Any]]]: ...
+    @overload
+    def combine_start(
+        self,
+        y: _DLPackT,
+        d: Dispatched[Any] | Plan,
+        weights: _Array | None = None,
+        out: None = None,
+    ) -> Pending[_DLPackT]: ...
+    @overload
+    def combine_start(
+        self,
+        y: Buffer,
+        d: Dispatched[Any] | Plan,
+        weights: _Array | None = None,
+        out: None = None,
+    ) -> Pending[NDArray[Any]]: ...
+    @overload
+    def combine_start(
+        self, y: _Array, d: Dispatched[Any] | Plan, weights: _Array | None = None, *, out: _ArrayT
+    ) -> Pending[_ArrayT]: ...
+    @overload
+    def combine_start(
+        self, y: _Array, d: Dispatched[Any] | Plan, weights: _Array | None, out: _ArrayT
+    ) -> Pending[_ArrayT]: ...
+    def plan(
+        self, tokens: SupportsIndex, origins: _Array, weights: _Array | None = None
+    ) -> Plan: ...
 
 class Task(Generic[_Result_co]):
     @property

@@ -4,3 +4,5 @@ tilewire_add_tests(api_test
   property_test.cpp relay_test.cpp routing_test.cpp rows_test.cpp split_test.cpp traffic_test.cpp
   window_test.cpp deferral_test.cpp tasks_test.cpp)
 target_link_libraries(api_test PRIVATE rapidcheck)
+
+tilewire_add_tests(halves_test halves_test.cpp origins_test.cpp)

@@ -47,6 +47,25 @@ TEST(FakeGpuCalls, AreOnlyEnqueuedAndStayInOrderAcrossStreams) {
   });
 }
 
+TEST(FakeGpuCalls, InHalvesAreOnlyEnqueuedAndReportAtTheFinish) {
+  run_on_gpus({kMixed, kSmall}, [](Gpu& gpu) {
+    const ExpertParallel ep(gpu.comm, kEnqueues.options());
+    Play play(gpu, ep, Round(kEnqueues, 0, gpu.size, kTokens), path(3));
+    play.in_halves = gpu.rank != 1;
+    std::atomic<bool>& released = gpu.hold();
+    play.both();
+    gpu.meet();
+    released = true;
+    gpu.comm.synchronize();
+    EXPECT_NO_THROW(play.check());
+
+    PendingDispatch bad = ep.dispatch_start(play.x, play.x);
+    EXPECT_FAILS(bad.finish(), TW_INVALID_ARGUMENT, "expert_ids has shape");
+    EXPECT_FAILS(ep.plan(0, play.ids), TW_UNSUPPORTED, "no plans from origins");
+    expect_usable(gpu);
+  });
+}
+
 TEST(FakeGpuCalls, ASiblingMayWaitForTheWholeGpuBetweenThem) {
   run_on_gpus({kTogether, kSmall}, [](Gpu& gpu) {
     const ExpertParallel ep(gpu.comm, kEnqueues.options());

@@ -74,7 +74,8 @@ void Play::load(const Round& round) {
 
 void Play::dispatch() {
   const bool given = style_.weights == Weights::kAtDispatch || style_.weights == Weights::kTwice;
-  dispatched = ep_.dispatch(x, ids, given ? std::optional(weights) : std::nullopt);
+  const auto kept = given ? std::optional(weights) : std::nullopt;
+  dispatched = in_halves ? ep_.dispatch_start(x, ids, kept).finish() : ep_.dispatch(x, ids, kept);
   if (host_->exchange->place(gpu_.rank) == Place::kOverRows) y = dispatched.rows;
   gpu_.enqueue([host = host_, rows = contents(dispatched.rows), answers = contents(y),
                 counts = static_cast<const int64_t*>(fake::contents(dispatched.counts))] {
@@ -94,7 +95,12 @@ void Play::dispatch() {
 
 void Play::combine() const {
   const bool given = style_.weights == Weights::kAtCombine || style_.weights == Weights::kTwice;
-  ep_.combine(y, dispatched, out, given ? std::optional(weights) : std::nullopt);
+  const auto late = given ? std::optional(weights) : std::nullopt;
+  if (in_halves) {
+    ep_.combine_start(y, dispatched, out, late).finish();
+  } else {
+    ep_.combine(y, dispatched, out, late);
+  }
 }
 
 void Play::check() const {

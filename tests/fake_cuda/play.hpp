@@ -32,6 +32,7 @@ class Play {
   // Throws if the rows or the sums were wrong. The stream must be idle.
   void check() const;
 
+  bool in_halves = false;  // Each call is then a start and its finish.
   tw_matrix x{};
   tw_matrix ids{};
   tw_matrix weights{};

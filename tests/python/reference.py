@@ -83,6 +83,17 @@ class Round:
         self.rows = np.concatenate(rows)
         self.y = answer(self.rows, np.repeat(np.array(ep.local_experts, int), self.counts))
 
+    def shuffled_answers(self):
+        """The source rank, token and slot of this rank's rows in a random order, and their `y`."""
+        origins = [
+            (rank, token, slot)
+            for expert in self.ep.local_experts
+            for rank, batch in enumerate(self.batches)
+            for token, slot in np.argwhere(batch.ids == expert)
+        ]
+        order = np.random.default_rng(self.ep.comm.rank).permutation(len(origins))
+        return np.array(origins, int).reshape(-1, 3)[order], self.y[order]
+
     def check_dispatched(self, d, kind="numpy"):
         assert_same_bits(as_numpy(d.counts, kind), self.counts)
         assert_same_bits(as_numpy(d.rows, kind), self.rows)

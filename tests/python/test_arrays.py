@@ -182,7 +182,8 @@ def test_a_tensor_whose_bytes_are_not_its_values_is_refused(comm, torch):
         (x.to_sparse(), "x must be a dense tensor on the CPU.*sparse"),
         (torch.masked.masked_tensor(x, x > 0), "x is a MaskedTensor"),
         (torch._efficientzerotensor(x.shape), "x has a shape but no memory"),
-        (x.to(torch.float8_e4m3fn), "x has type torch.float8_e4m3fn"),
+        (x.to(torch.float8_e5m2), "x has type torch.float8_e5m2"),
+        (x.to(torch.float8_e4m3fn), "x is float8_e4m3fn, but the layer"),
     ]
     bad_out = [
         (x.clone().requires_grad_(), "out requires grad"),

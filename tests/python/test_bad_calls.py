@@ -63,8 +63,8 @@ def test_a_bad_combine_fails_everywhere(comm):
     cases = [
         (lambda: combine(r.y[1:], d), "y"),
         (lambda: combine(r.y, foreign), "another layer"),
-        (lambda: combine(r.y, None), "d must be what dispatch returned, not NoneType"),
-        (lambda: combine(d, r.y), "d must be what dispatch returned, not numpy"),
+        (lambda: combine(r.y, None), "d must be what dispatch or plan returned, not NoneType"),
+        (lambda: combine(d, r.y), "d must be what dispatch or plan returned, not numpy"),
         (lambda: combine(r.y, d, out=r.own.x[1:].copy()), "out"),
         (lambda: combine(r.y, d, out=[]), "out must be an array"),
         (lambda: combine(d.rows, d, out=d.rows[: len(r.own.x)]), "out"),
