@@ -21,6 +21,7 @@ add_library(tilewire_internal OBJECT
   comm/health.cpp
   comm/join.cpp
   comm/queue_pairs.cpp
+  comm/staging_area.cpp
   comm/user_kernel.cpp
   comm/window.cpp
   devices/cpu/budget.cpp
@@ -38,10 +39,12 @@ add_library(tilewire_internal OBJECT
   devices/sim/queue.cpp
   devices/sim/world.cpp
   ep/combine.cpp
+  ep/crossing.cpp
   ep/dispatch.cpp
   ep/layer.cpp
   ep/matrix.cpp
   ep/origins.cpp
+  ep/publish.cpp
   scheduler/actors.cpp
   scheduler/board.cpp
   scheduler/buffers.cpp

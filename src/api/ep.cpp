@@ -7,6 +7,7 @@
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
 #include "ep/calls.hpp"
+#include "tilewire/kernels/packed.hpp"
 
 using namespace tilewire;
 using api::guard;
@@ -25,6 +26,23 @@ void api::hand_over(ep::Dispatched result, tw_dispatched* dispatched) {
   const kernels::Layer& shape = plan.layer->shape();
   dispatched->rows =
       tw_matrix_of(rows.data(), shape.dtype, plan.rows, static_cast<int64_t>(shape.hidden));
+  if (plan.layer->fp8_dispatch()) {
+    const auto stride = static_cast<int64_t>(plan.layer->sent_shape().row_bytes());
+    const auto groups =
+        static_cast<int64_t>(kernels::scale_count(ep::kDispatchedFp8, shape.hidden));
+    dispatched->rows = {rows.data() + kernels::packed_values(ep::kDispatchedFp8),
+                        TW_FLOAT8_E4M3,
+                        plan.rows,
+                        dispatched->rows.cols,
+                        stride,
+                        1};
+    dispatched->scales = {rows.data() + kernels::packed_scales(ep::kDispatchedFp8, shape.hidden),
+                          TW_FLOAT32,
+                          plan.rows,
+                          groups,
+                          stride,
+                          sizeof(float)};
+  }
   dispatched->counts = plan.counts();
   dispatched->buffer.id = handles().buffers.add(std::move(rows));
   dispatched->plan.id = handles().plans.add(std::move(plan));
@@ -35,8 +53,10 @@ tw_status tw_ep_create(tw_comm comm, const tw_ep_options* options, tw_ep* ep) {
     required("ep", ep) = {};
     const tw_ep_options& o = api::options_of(options);
     ep->id = handles().layers.add(std::make_shared<ep::Layer>(
-        handles().comms.get(comm.id), ep::Options{o.num_experts, o.hidden, o.top_k, o.dtype, o.wire,
-                                                  o.invariant != 0, o.max_tokens, o.placement}));
+        handles().comms.get(comm.id),
+        ep::Options{o.num_experts, o.hidden, o.top_k, o.dtype, o.wire, o.invariant != 0,
+                    o.max_tokens, o.placement, o.group_scales != 0, o.per_route != 0,
+                    o.fp8_dispatch != 0}));
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "comm/collective.hpp"
 #include "ep/layer.hpp"
+#include "tilewire/kernels/guests.hpp"
 #include "transports/shm/arena.hpp"
 
 namespace tilewire::ep {
@@ -13,16 +14,20 @@ namespace tilewire::ep {
 // What combine needs to know of a dispatch. Its arrays are in the arena, where peers read them.
 struct Plan {
   std::shared_ptr<const Layer> layer;
-  shm::Block block;     // The counts, then these three:
+  shm::Block block;     // The counts, then these:
   size_t round_at = 0;  // on a GPU, in place of `round`
   size_t routes_at = 0;
   size_t weights_at = 0;
+  size_t parties_at = 0;  // only if the layer crosses hosts, as is the next
+  shm::Block guests;      // their tables
   bool has_weights = false;
   uint32_t tokens = 0;
   uint32_t rows = 0;
   uint64_t round = 0;  // the same on every rank
 
   [[nodiscard]] int64_t* counts() const { return kernels::at<int64_t>(block.data(), 0); }
+  [[nodiscard]] kernels::Party* parties() const {
+ return kernels::at<kernels::Party>(block.data(), parties_at); }
   // How a kernel on a GPU is called for `signature`.
   [[nodiscard]] cuda::Call gpu_call(const Signature& signature) const {
     return {signature.hash(), kernels::at<uint64_t>(block.data(), round_at), !layer->enqueues()};
@@ -32,6 +37,9 @@ struct Plan {
 // With room for its arrays, which hold nothing yet.
 Plan allocate_plan(Communicator& comm, std::shared_ptr<const Layer> layer, uint32_t tokens,
                    bool has_weights);
+
+// The last step of making a plan by other means than dispatch, once its arrays are filled.
+void publish_plan(Collective& call, Plan& plan);
 
 struct Dispatched {
   shm::Block rows;

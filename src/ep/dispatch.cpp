@@ -4,8 +4,11 @@
 
 #include "base/dtype.hpp"
 #include "ep/calls.hpp"
+#include "ep/crossing.hpp"
 #include "ep/disagreement.hpp"
 #include "ep/matrix.hpp"
+#include "tilewire/kernels/quantize.hpp"
+#include "tilewire/kernels/stream_dispatch.hpp"
 
 namespace tilewire::ep {
 namespace {
@@ -24,7 +27,7 @@ void check_arguments(const Communicator& comm, const Layer& layer, const tw_matr
   check_memory(comm, "x", *x);
   check_memory(comm, "expert_ids", args.ids);
   check_memory(comm, "weights", args.weights);
-  args.layer = shape;
+  args.layer = layer.sent_shape();
   args.signature = layer.dispatch_signature().hash();
   args.tokens = static_cast<uint32_t>(tokens.count);
 }
@@ -36,9 +39,25 @@ void attach_plan(Communicator& comm, kernels::DispatchArgs& args, Plan& plan) {
   args.kept_weights = kernels::at<float>(plan.block.data(), plan.weights_at);
 }
 
+// Replaces `args.x` with its rows in FP8, which the result holds.
+shm::Block quantize(Collective& call, const Layer& layer, kernels::DispatchArgs& args) {
+  const size_t row_bytes = args.layer.row_bytes();
+  shm::Block block = call.prepare([&] { return call.comm().take(args.tokens * row_bytes); });
+  const kernels::Rows packed{block.data(), static_cast<int64_t>(row_bytes)};
+  const kernels::Layer& shape = layer.shape();
+  call.launch<kernels::Quantize<shm::Link>>(
+      {packed, kDispatchedFp8, std::exchange(args.x, packed), shape.dtype, args.tokens, shape.hidden},
+      {args.tokens * (row_bytes + shape.row_bytes())});
+  return block;
+}
+
+cpu::Batch batch_of(const kernels::DispatchArgs& args) {
+  return {args.tokens * args.layer.row_bytes() * (args.layer.top_k + 1)};
+}
+
 // Every path gives the same result.
 cpu::Batch choose_path(Communicator& comm, const Layer& layer, kernels::DispatchArgs& args) {
-  cpu::Batch batch{args.tokens * args.layer.row_bytes() * (args.layer.top_k + 1)};
+  cpu::Batch batch = batch_of(args);
   const bool far = comm.distance().far();
   // Rows that are streamed go through memory whoever writes them.
   args.relay = comm.heritage().settings.relay.value_or(far && layer.gains_by_relay() &&
@@ -52,6 +71,9 @@ void launch(Collective& call, const Plan& plan, kernels::DispatchArgs& args) {
   if (call.comm().gpu() != nullptr) {
     call.launch<Kernel>(cuda::Entry::kDispatch, plan.gpu_call(plan.layer->dispatch_signature()),
                         args, args.tokens);
+  } else if (const Crossing* crossing = plan.layer->crossing()) {
+    const auto stream = call.prepare([&] { return crossing->for_dispatch(call.comm()); });
+    call.launch<kernels::StreamDispatch<shm::Link>>({args, stream, plan.parties()}, batch_of(args));
   } else {
     call.launch<Kernel>(args, choose_path(call.comm(), *plan.layer, args));
   }
@@ -71,6 +93,7 @@ Plan allocate_plan(Communicator& comm, std::shared_ptr<const Layer> layer, uint3
   plan.round_at = packer.place<uint64_t>(comm.gpu() != nullptr ? 1 : 0);
   plan.routes_at = packer.place<kernels::Route>(routes);
   plan.weights_at = packer.place<float>(plan.has_weights ? routes : 0);
+  plan.parties_at = packer.place<kernels::Party>(plan.layer->crossing() != nullptr ? comm.size() : 0);
   plan.block = comm.take(packer.bytes());
   return plan;
 }
@@ -84,6 +107,8 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   kernels::DispatchReport report{};
   kernels::DispatchArgs args{};
   args.report = &report;
+  const Crossing* crossing = plan.layer->crossing();
+  if (crossing != nullptr) crossing->reserve(call, plan.layer->dispatch_signature().text());
 
   const DenseRows dense_x = call.prepare([&] {
     check_arguments(comm, *plan.layer, x, expert_ids, weights, args);
@@ -91,14 +116,16 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
     DenseRows dense(*x, comm);
     dense.copy_in();
     if (Gpu* gpu = comm.gpu()) gpu->use(plan.layer->tables());
-    // Offered along with the counts, which saves a hand-shake whenever it is large enough.
-    result.rows = plan.layer->enqueues()
-                      ? comm.take(plan.layer->capacity() * args.layer.row_bytes())
-                      : comm.arena().allocate_largest();
     return dense;
   });
   args.x = dense_x.rows();
+  const shm::Block packed = plan.layer->fp8_dispatch() ? quantize(call, *plan.layer, args) : shm::Block();
 
+  // Offered along with the counts, which saves a hand-shake whenever it is large enough.
+  result.rows = call.prepare([&] {
+    return plan.layer->enqueues() ? comm.take(plan.layer->capacity() * args.layer.row_bytes())
+                                  : comm.arena().allocate_largest();
+  });
   do {
     if (report.needed_bytes > result.rows.bytes()) {
       result.rows = {};
@@ -115,10 +142,16 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
   if (report.outcome != kernels::Outcome::kDone) {
     fail_dispatch(call, plan.layer->dispatch_signature(), args.layer, report);
   }
-  if (comm.heritage().settings.device == DeviceKind::kCpu) {
-    comm.distance().count_call(comm.link(), [&] { call.barrier(); });
+  const size_t rows_bytes = report.rows * args.layer.row_bytes();
+  if (crossing != nullptr) {
+    result.rows.shrink(report.needed_bytes);
+    plan.guests = call.or_break([&] { return result.rows.split(rows_bytes); });
+  } else {
+    if (comm.heritage().settings.device == DeviceKind::kCpu) {
+      comm.distance().count_call(comm.link(), [&] { call.barrier(); });
+    }
+    result.rows.shrink(rows_bytes);
   }
-  result.rows.shrink(report.rows * args.layer.row_bytes());
   plan.rows = report.rows;
   plan.round = call.sequence();
   return result;

@@ -10,7 +10,9 @@
 
 #include "base/dtype.hpp"
 #include "base/hash.hpp"
+#include "ep/crossing.hpp"
 #include "ep/disagreement.hpp"
+#include "tilewire/kernels/packed.hpp"
 
 namespace tilewire::ep {
 namespace {
@@ -38,7 +40,25 @@ void check_options(const Options& options) {
   if (options.invariant && options.wire != TW_WIRE_NATIVE) {
     reject("invariant bits need wire to be native, not {}", kWireNames[options.wire]);
   }
+  if (options.group_scales && options.wire == TW_WIRE_NATIVE) {
+    reject("group_scales needs wire to be int8 or fp8, not native");
+  }
   if (options.max_tokens < 0) reject("max_tokens is {}, which is negative", options.max_tokens);
+}
+
+tw_dtype wire_type(const Options& options) {
+  if (options.wire == TW_WIRE_INT8) return options.group_scales ? TW_INT8_GROUPS : TW_INT8_ROW;
+  if (options.wire == TW_WIRE_FP8) return options.group_scales ? TW_FP8_GROUPS : TW_FP8_ROW;
+  return options.dtype;
+}
+
+// The options that a signature names only if they are set.
+std::string rare_options(const Options& options, bool enqueues) {
+  std::string text = enqueues ? fmt::format(", max_tokens={}", options.max_tokens) : "";
+  if (options.group_scales) text += ", group_scales=true";
+  if (options.per_route) text += ", per_route=true";
+  if (options.fp8_dispatch) text += ", fp8_dispatch=true";
+  return text;
 }
 
 // What a rank stages for one peer between two exchanges: enough to dwarf the exchange, and little
@@ -66,11 +86,10 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
     : comm_(comm),
       ranks_(comm->size()),
       invariant_(options.invariant),
+      fp8_dispatch_(options.fp8_dispatch),
       chunk_bytes_(choose_chunk_bytes(*comm)) {
   check_options(options);
   most_tokens_ = (UINT32_MAX - 1) / (options.top_k * comm->size());
-  check_tokens("max_tokens", options.max_tokens);
-  if (comm->gpu() != nullptr) capacity_ = ranks_ * options.max_tokens * options.top_k;
 
   const std::vector<int32_t> contiguous = contiguous_placement(options.num_experts, comm->size());
   const std::vector<int32_t> placement =
@@ -85,6 +104,17 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
             seats_.data(),
             first_position_.data()};
 
+  if (options.fp8_dispatch) comm->require_host("FP8 dispatch");
+  if (options.per_route ? ranks_ > 1 : comm->topology().hosts() > 1) {
+    comm->require_host("streaming combine");
+    crossing_ = std::make_unique<Crossing>(
+        *comm, sent_shape(), shape_,
+        kernels::CombineWire{wire_type(options), options.per_route || options.invariant, false},
+        options.per_route);
+  }
+  check_tokens("max_tokens", options.max_tokens);
+  if (comm->gpu() != nullptr) capacity_ = ranks_ * options.max_tokens * options.top_k;
+
   const Digest fingerprint = digest(std::as_bytes(std::span(placement)));
   const std::string parameters = fmt::format(
       "(num_experts={}, hidden={}, top_k={}, dtype={}, wire={}, invariant={}, placement={}{})",
@@ -93,7 +123,7 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
       placement == contiguous
           ? "contiguous"
           : fmt::format("#{:02x}", fmt::join(fingerprint.begin(), fingerprint.begin() + 8, "")),
-      enqueues() ? fmt::format(", max_tokens={}", options.max_tokens) : "");
+      rare_options(options, enqueues()));
   dispatch_signature_ = Signature("dispatch" + parameters);
   combine_signature_ = Signature("combine" + parameters);
 
@@ -102,6 +132,17 @@ Layer::Layer(const std::shared_ptr<Communicator>& comm, const Options& options)
   } else if (options.max_tokens != 0) {
     comm->arena().reserve(round_bytes(options.max_tokens));
   }
+}
+
+Layer::~Layer() = default;
+
+kernels::Layer Layer::sent_shape() const {
+  kernels::Layer shape = shape_;
+  if (fp8_dispatch_) {
+    shape.dtype = TW_FLOAT8_E4M3;
+    shape.hidden = kernels::packed_bytes(kDispatchedFp8, shape_.hidden);
+  }
+  return shape;
 }
 
 void Layer::move_to(Gpu& gpu) {
@@ -124,14 +165,17 @@ void Layer::move_to(Gpu& gpu) {
                });
 }
 
-// An evenly routed round: rows, output and plan, and the larger of relay lanes and inbox.
+// An evenly routed round: rows, output and plan, and the guests' tables or else the larger of relay
+// lanes and inbox.
 size_t Layer::round_bytes(uint32_t tokens) const {
   // Below 2^63: tokens * top_k * ranks is below 2^32, and a row at most 2^30 bytes.
   const size_t routes = size_t{tokens} * shape_.top_k;
   const size_t plan = routes * (sizeof(kernels::Route) + sizeof(float));
   const size_t batch = tokens * shape_.row_bytes();
+  const size_t results = (routes * shape_.row_bytes()) + batch + plan;
+  if (crossing_) return results + (crossing_->hosts().count * kernels::GuestTable(tokens, shape_.top_k).bytes);
   const size_t lanes = gains_by_relay() ? (ranks_ - 1) * (batch + plan) : 0;
-  return (routes * shape_.row_bytes()) + batch + plan + std::max(lanes, inbox_bytes(tokens));
+  return results + std::max(lanes, inbox_bytes(tokens));
 }
 
 void Layer::seat(const std::vector<int32_t>& placement, int rank, int size) {
@@ -163,6 +207,10 @@ void Layer::check_tokens(const char* name, int64_t tokens) const {
   if (tokens > most_tokens_) {
     reject("{} is {}, but the limit is {}: tokens * top_k * ranks must be below 2^32", name, tokens,
            most_tokens_);
+  }
+  if (crossing_ && tokens > crossing_->most_tokens()) {
+    reject("{} is {}, but between hosts the limit for this layer is {}", name, tokens,
+           crossing_->most_tokens());
   }
 }
 

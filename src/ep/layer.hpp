@@ -14,6 +14,9 @@
 namespace tilewire::ep {
 
 class Courier;
+class Crossing;
+
+inline constexpr tw_dtype kDispatchedFp8 = TW_FP8_GROUPS;
 
 struct Options {
   int64_t num_experts;
@@ -24,6 +27,9 @@ struct Options {
   bool invariant;
   int64_t max_tokens;
   const int32_t* placement;  // or null
+  bool group_scales;
+  bool per_route;
+  bool fp8_dispatch;
 };
 
 class Layer {
@@ -31,9 +37,14 @@ class Layer {
   Layer(const std::shared_ptr<Communicator>& comm, const Options& options);
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
-  ~Layer() = default;
+  ~Layer();
 
   [[nodiscard]] const kernels::Layer& shape() const { return shape_; }
+  // The same as dispatch moves it: with fp8_dispatch, a row is the bytes of a packed one.
+  [[nodiscard]] kernels::Layer sent_shape() const;
+  [[nodiscard]] bool fp8_dispatch() const { return fp8_dispatch_; }
+  // Null if its tokens stay on one host.
+  [[nodiscard]] const Crossing* crossing() const { return crossing_.get(); }
   // On a GPU, what holds the tables of shape().
   [[nodiscard]] const shm::Block& tables() const { return tables_; }
   // Whether its calls leave the GPU's stream running. Every dispatch then has room for capacity().
@@ -71,11 +82,13 @@ class Layer {
   std::weak_ptr<Communicator> comm_;
   uint32_t ranks_;
   bool invariant_;
+  bool fp8_dispatch_;
   size_t chunk_bytes_;
   int64_t most_tokens_ = 0;
   uint32_t capacity_ = 0;
   kernels::Layer shape_{};
   shm::Block tables_;
+  std::unique_ptr<const Crossing> crossing_;
   std::vector<kernels::Seat> seats_;
   std::vector<uint32_t> first_position_;
   std::vector<int32_t> local_experts_;

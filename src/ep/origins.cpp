@@ -149,7 +149,7 @@ Plan plan_from_origins(Collective& call, const std::shared_ptr<Communicator>& co
     settle({kernels::at<const Claim>(arrived.rows.data(), 0), arrived.plan.rows}, plan);
   });
   call.barrier();  // Here the peers learn of a slot with two rows.
-  plan.round = call.sequence();
+  publish_plan(call, plan);
   return plan;
 }
 

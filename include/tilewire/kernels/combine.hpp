@@ -9,7 +9,7 @@
 // A token's sum takes its rows in slot order, then its partial sums in rank order.
 #pragma once
 
-#include "tilewire/kernels/control.hpp"
+#include "tilewire/kernels/answers.hpp"
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/exchange.hpp"
 #include "tilewire/kernels/inbox.hpp"
@@ -18,17 +18,9 @@
 
 namespace tilewire::kernels {
 
-// In place of an offset: the thing is not in the arena.
-inline constexpr uint64_t kNotShared = UINT64_MAX;
-
-// What a rank tells the others. Offsets are in its arena.
-struct CombineNotice {
-  uint64_t y;
-  int64_t y_stride;
-  uint64_t routes;
-  uint64_t weights;  // FP32; kNotShared means ones
+// What a rank tells the others.
+struct CombineNotice : Answers {
   Offer inbox;
-  uint32_t tokens;
 };
 
 struct CombineReport {
@@ -111,7 +103,8 @@ class Combine {
         phase_ = Phase::kConfirm;
         [[fallthrough]];
       case Phase::kConfirm:
-        if (!owners_held_still(core)) return Step::kBlocked;  // until the core is stopped
+        if (!held_still(core, link(), link().size(), [](uint32_t rank) { return rank; }))
+ return Step::kBlocked;  // until the core is stopped
         phase_ = Phase::kRelease;
         [[fallthrough]];
       case Phase::kRelease:
@@ -141,27 +134,11 @@ class Combine {
     return at<tw_term>(core.scratch(), layout_.terms) + (size_t{token & 1} * args_.layer.top_k);
   }
 
-  // One token's routes and weights.
-  struct Choices {
-    const TW_GLOBAL Route* routes;
-    const TW_GLOBAL float* weights;
-
-    template <class Core>
-    [[nodiscard]] TW_FN float weight(Core& core, size_t slot) const {
-      return weights == nullptr ? 1.0F : core.load(weights + slot);
-    }
-  };
-
+  // One token's.
   template <class Core>
   [[nodiscard]] TW_FN Choices choices(Core& core, uint32_t rank, const CombineNotice& notice,
                                       uint32_t token) const {
-    const size_t top_k = args_.layer.top_k;
-    Choices result{link().template direct<Route>(rank, notice.routes) + (token * top_k), nullptr};
-    if (notice.weights != kNotShared) {
-      result.weights = link().template direct<float>(rank, notice.weights) + (token * top_k);
-      core.invalidate(result.weights, top_k * sizeof(float));  // The routes predate this launch.
-    }
-    return result;
+    return Choices::of(link(), rank, notice).of_token(core, token, args_.layer.top_k);
   }
 
   template <class Core>
@@ -329,7 +306,7 @@ class Combine {
       if (route.rank == self) {
         term.row = args_.y.row(route.row);
       } else if (!Staged || notice.y != kNotShared) {
-        term.row = Rows{link().direct(route.rank, notice.y), notice.y_stride}.row(route.row);
+        term.row = notice.rows(link(), route.rank).row(route.row);
       } else if (args_.whole_rows) {
         const uint32_t earlier = lane.load(staged + route.rank);
         lane.store(staged + route.rank, earlier + 1);
@@ -365,17 +342,6 @@ class Combine {
       return true;
     };
     return count + collect(core, link().size(), terms(core, token) + count, partial_sum);
-  }
-
-  // A rank that gives up returns to its caller, who may change the rows that this core was reading.
-  template <class Core>
-  [[nodiscard]] TW_FN bool owners_held_still(Core& core) const {
-    // Keeps the loads of rows ahead of the loads below. Pairs with the fence that follows the store
-    // to an owner's state: if a row had changed, so had the state.
-    core.finish_loads();
-    return !any(core, link().size(), [&](auto& lane, uint32_t rank) {
-      return lane.acquire(link().template direct<uint64_t>(rank, control::kState)) != 0;
-    });
   }
 
   template <class Core>

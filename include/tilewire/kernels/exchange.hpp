@@ -24,6 +24,7 @@ enum class Outcome : uint8_t {
   kDone,
   kDisagreed,  // Signatures differed, or a rank refused. Nothing was moved.
   kNeedsRoom,  // Some rank offered too little memory. Nothing was moved: grow, and launch again.
+  kNeedsWeights,  // Some rank had to send its weights first, and has: launch again.
 };
 
 // A block of a rank's arena that peers may write.
@@ -55,25 +56,48 @@ class Exchange {
   // Notice, once all of this rank's cores have arrived.
   template <class Core, class Compose>
   TW_FN bool advance(Core& core, Compose compose, Place place = TW_HERE) {
-    if (phase_ == Phase::kIdle) {
-      core.drain();
-      core.arrive();
-      ++sequence_;
-      received_ = 0;
-      phase_ = core.index() == 0 ? Phase::kGathering : Phase::kReceiving;
-    }
+    if (phase_ == Phase::kIdle) begin(core);
     if (phase_ == Phase::kGathering) {
       if (!core.all_arrived()) return false;
-      post(core, compose());
-      phase_ = Phase::kReceiving;
+      post(core, compose(), link_.size());
     }
-    received_ = first_that(core, Range{received_, link_.size()}, [&](auto& lane, uint32_t source) {
-      // Pairs with the signal in post: the notice, and all that the source's cores wrote before.
-      return !lane.reached(slot<uint64_t>(source, 0), sequence_, place);
-    });
-    if (received_ != link_.size()) return false;
-    phase_ = Phase::kIdle;
-    return true;
+    return receive(core, place);
+  }
+
+  // The same in two halves, for a notice that every core knows at once, so that several can post it.
+  // This one posts to the peers `first`, `first + step` and so on, and each peer needs one that does.
+  template <class Core>
+  TW_FN void open(Core& core, const Notice& notice, uint32_t first, uint32_t step) {
+    begin(core);
+    for (uint32_t peer = first; peer < link_.size(); peer += step) {
+      if (peer == link_.rank()) continue;
+      send(core, peer, notice);
+      link_.wake(core, Range{peer, peer + 1});
+    }
+  }
+
+  // Call until it is true, and not after.
+  template <class Core>
+  TW_FN bool close(Core& core, const Notice& notice, Place place = TW_HERE) {
+    if (phase_ == Phase::kGathering) {
+      if (!core.all_arrived()) return false;
+      post(core, notice, 1);
+    }
+    return receive(core, place);
+  }
+
+  // Whether `source`'s notice has come. If so, it can be read before the exchange is complete.
+  template <class Core>
+  [[nodiscard]] TW_FN bool heard(Core& core, uint32_t source, Place place = TW_HERE) const {
+    // Pairs with the signal in send: the notice, and all that the source's cores wrote before.
+    return core.reached(slot<uint64_t>(source, 0), sequence_, place);
+  }
+
+  template <class Core>
+  [[nodiscard]] TW_FN bool signed_by(Core& core, uint32_t source, uint64_t signature) const {
+    const auto* theirs = slot<uint64_t>(source, control::kNoticeSignature);
+    core.invalidate(theirs, sizeof(uint64_t));
+    return core.load(theirs) == signature;
   }
 
   // An exchange with no body.
@@ -86,9 +110,7 @@ class Exchange {
   template <class Core>
   [[nodiscard]] TW_FN bool agreed(Core& core, uint64_t signature) const {
     return signature != kRefusal && !any(core, link_.size(), [&](auto& lane, uint32_t source) {
-             const auto* theirs = slot<uint64_t>(source, control::kNoticeSignature);
-             lane.invalidate(theirs, sizeof(uint64_t));
-             return lane.load(theirs) != signature;
+             return !signed_by(lane, source, signature);
            });
   }
 
@@ -116,20 +138,45 @@ class Exchange {
   }
 
   template <class Core>
-  TW_FN void post(Core& core, const Notice& notice) {
+  TW_FN void begin(Core& core) {
+    core.drain();
+    core.arrive();
+    ++sequence_;
+    received_ = 0;
+    phase_ = core.index() == 0 ? Phase::kGathering : Phase::kReceiving;
+  }
+
+  template <class Core>
+  TW_FN void send(Core& core, uint32_t peer, const Notice& notice) const {
     const size_t offset = control::notice(link_.rank(), sequence_);
+    if (notice.bytes != 0) {
+      link_.put(core, peer, offset + control::kNoticeBody, notice.body, notice.bytes);
+    }
+    link_.mark(core, peer, offset + control::kNoticeSignature, notice.signature);
+    link_.signal(core, peer, offset, sequence_);
+  }
+
+  // To the `count` ranks that end with this one, which is last: its notice has the least way.
+  template <class Core>
+  TW_FN void post(Core& core, const Notice& notice, uint32_t count) {
     // Pairs with the acquire in the next kernel's constructor.
     link_.mark(core, link_.rank(), control::kSequence, sequence_);
-    each(core, link_.size(), [&](auto& lane, uint32_t turn) {
-      uint32_t peer = link_.rank() + 1 + turn;  // This rank is last: its notice has the least way.
+    each(core, count, [&](auto& lane, uint32_t turn) {
+      uint32_t peer = link_.rank() + 1 + (link_.size() - count) + turn;
       if (peer >= link_.size()) peer -= link_.size();
-      if (notice.bytes != 0) {
-        link_.put(lane, peer, offset + control::kNoticeBody, notice.body, notice.bytes);
-      }
-      link_.mark(lane, peer, offset + control::kNoticeSignature, notice.signature);
-      link_.signal(lane, peer, offset, sequence_);
+      send(lane, peer, notice);
     });
     link_.wake(core, Range{0, link_.size()});
+    phase_ = Phase::kReceiving;
+  }
+
+  template <class Core>
+  TW_FN bool receive(Core& core, Place place) {
+    received_ = first_that(core, Range{received_, link_.size()},
+                           [&](auto& lane, uint32_t source) { return !heard(lane, source, place); });
+    if (received_ != link_.size()) return false;
+    phase_ = Phase::kIdle;
+    return true;
   }
 
   Link link_;
