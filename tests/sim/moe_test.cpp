@@ -83,7 +83,8 @@ TEST(Guards, DispatchAndCombineFailWithoutAnyOneOfThem) {
        rounds(small, 8, {.weights = Weights::kAtCombine}, "always"),
        rounds(small, 8, {.places = {Place::kPrivate}, .weights = Weights::kAtCombine}),
        {2, barriers}},
-      {"combine.hpp", "dispatch.hpp", "exchange.hpp", "gather.hpp", "link.hpp"});
+      {"answers.hpp", "combine.hpp", "dispatch.hpp", "exchange.hpp", "gather.hpp", "link.hpp",
+       "placement.hpp"});
   for (const char* kind : {"write_back@", "invalidate@", "drain@", "wait@"}) {
     EXPECT_TRUE(
         std::ranges::any_of(guards, [kind](auto& guard) { return guard.starts_with(kind); }));

@@ -20,6 +20,9 @@ void for_each_element(const tw_matrix& matrix, int64_t row, const Visit& visit) 
       visit(col, first + col * matrix.col_stride, zero);
   };
   switch (tw_dtype_size(matrix.dtype)) {
+    case 1:
+      walk(uint8_t{});
+      break;
     case 2:
       walk(uint16_t{});
       break;

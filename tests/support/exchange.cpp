@@ -125,7 +125,7 @@ void Exchange::check_rows(const tw_matrix& rows, const int64_t* counts) const {
 void Exchange::answer() {
   y = dispatched.rows;
   if (place(rank_) != Place::kOverRows) {
-    answers_ = Array(y.dtype, y.rows, y.cols, style_.layout,
+    answers_ = Array(round_.layer.dtype, y.rows, y.cols, style_.layout,
                      place(rank_) == Place::kShared ? &comm_ : nullptr);
     y = answers_.matrix();
   }
@@ -150,6 +150,7 @@ double Exchange::weight(const Token& token, int64_t slot) const {
 }
 
 void Exchange::check_sums() const {
+  const int levels = comm_.info().hosts > 1 ? 2 : 1;
   const Layer& layer = round_.layer;
   const std::vector<int32_t> owners = layer.owners(static_cast<int>(round_.batches.size()));
   for (int64_t t = 0; t < std::ssize(batch()); ++t) {
@@ -160,12 +161,13 @@ void Exchange::check_sums() const {
       if (token.ids[slot] < 0) continue;
       terms.push_back({weight(token, slot), round_.answer(token, slot)});
       const int owner = owners[token.ids[slot]];
-      if (!layer.invariant && owner != rank_ && place(owner) == Place::kPrivate) exact = false;
+      if (!layer.invariant && owner != rank_ && (levels == 2 || place(owner) == Place::kPrivate))
+        exact = false;
     }
     const Row got = load_row(out.matrix(), t);
     for (int64_t col = 0; col < layer.hidden; ++col) {
       const double value = decode(got[col], layer.dtype);
-      const Sum sum = weighted_sum(terms, col, layer.dtype);
+      const Sum sum = weighted_sum(terms, col, layer.dtype, levels);
       const double rounded = round_to(layer.dtype, sum.float32);
       require(!exact || same(value, rounded), "token {}, column {} is {}, not exactly {}", t, col,
               value, rounded);

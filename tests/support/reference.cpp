@@ -26,6 +26,10 @@ tw_ep_options Layer::options() const {
   options.invariant = invariant ? 1 : 0;
   options.max_tokens = max_tokens;
   options.placement = placement.empty() ? nullptr : placement.data();
+  options.wire = wire;
+  options.group_scales = group_scales ? 1 : 0;
+  options.per_route = per_route ? 1 : 0;
+  options.fp8_dispatch = fp8_dispatch ? 1 : 0;
   return options;
 }
 
@@ -117,7 +121,7 @@ std::vector<Route> routes_to(const Round& round, int rank) {
   return routes;
 }
 
-Sum weighted_sum(const std::vector<Term>& terms, int64_t col, tw_dtype dtype) {
+Sum weighted_sum(const std::vector<Term>& terms, int64_t col, tw_dtype dtype, int levels) {
   // Only -0 leaves every first addend as it is, but no addends give +0.
   float in_order = terms.empty() ? 0.0F : -0.0F;
   double float64 = in_order;
@@ -128,10 +132,11 @@ Sum weighted_sum(const std::vector<Term>& terms, int64_t col, tw_dtype dtype) {
     float64 += term.weight * value;
     magnitudes += std::abs(term.weight * value);
   }
-  // Half a step for the partial sums, half for the total, and an FP32 step for each addition.
+  // Half a step for each level of partial sums, half for the total, and an FP32 step for each
+  // addition.
   const auto additions = static_cast<double>(terms.size() + 1);
   const double tolerance =
-      epsilon(dtype) / 2 * (magnitudes * (1 + epsilon(dtype)) + std::abs(float64)) +
+      epsilon(dtype) / 2 * (levels * magnitudes * (1 + epsilon(dtype)) + std::abs(float64)) +
       additions * (0x1p-23 * magnitudes + tiniest(dtype));
   return {in_order, float64, tolerance};
 }

@@ -21,6 +21,10 @@ struct Layer {
   bool invariant = false;
   int64_t max_tokens = 0;
   std::vector<int32_t> placement{};
+  tw_wire wire = TW_WIRE_NATIVE;
+  bool group_scales = false;
+  bool per_route = false;
+  bool fp8_dispatch = false;
 };
 
 struct Token {
@@ -78,7 +82,8 @@ struct Sum {
   double tolerance;
 };
 
-Sum weighted_sum(const std::vector<Term>& terms, int64_t col, tw_dtype dtype);
+// A term is in `levels` partial sums at most: its rank's, and its host's.
+Sum weighted_sum(const std::vector<Term>& terms, int64_t col, tw_dtype dtype, int levels = 1);
 
 // Equal in value and sign, or both NaN.
 bool same(double a, double b);
