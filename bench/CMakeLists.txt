@@ -9,7 +9,7 @@ if(NOT MPI_CXX_FOUND)
                       "  sudo apt-get install libopenmpi-dev openmpi-bin\n")
 endif()
 
-add_executable(tilewire_bench_mpi main.cpp mpi_contender.cpp report.cpp)
+add_executable(tilewire_bench_mpi link_report.cpp main.cpp mpi_contender.cpp report.cpp)
 target_link_libraries(tilewire_bench_mpi PRIVATE tilewire_harness CLI11::CLI11 MPI::MPI_CXX)
 
 find_package(OpenMP QUIET COMPONENTS CXX)

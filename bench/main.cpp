@@ -14,6 +14,8 @@
 #include "harness/failure.hpp"
 #include "harness/flags.hpp"
 #include "harness/stopwatch.hpp"
+#include "harness/table.hpp"
+#include "link_report.hpp"
 #include "mpi_contender.hpp"
 #include "report.hpp"
 
@@ -28,6 +30,7 @@ struct Options {
   bool quick = false;
   std::string routing_dir;
   size_t piece_bytes = 0;
+  std::optional<double> link_gbits;
 };
 
 struct SuiteShape {
@@ -50,10 +53,18 @@ constexpr std::array<SuiteShape, 11> kSuite = {{
     {"deepseek-v3-prefill.json", 128, 7168, 8, 256, true},
 }};
 
+constexpr std::array<SuiteShape, 3> kSuiteAcrossHosts = {{
+    {nullptr, 32, 5120, 6, 64, true},
+    {nullptr, 128, 5120, 6, 64, true},
+    {nullptr, 2048, 5120, 6, 64, true},
+}};
+
 std::vector<Request> suite_requests(const Comm& world, const Options& options) {
+  using Shapes = std::span<const SuiteShape>;
   const bool oversubscribed = harness::oversubscribed(world);
   std::vector<Request> requests;
-  for (const SuiteShape& shape : kSuite) {
+  for (const SuiteShape& shape :
+       world.info().hosts > 1 ? Shapes(kSuiteAcrossHosts) : Shapes(kSuite)) {
     if (oversubscribed && !shape.when_oversubscribed) continue;
     if (options.quick && shape.tokens > 128) continue;
     if (shape.file != nullptr && options.routing_dir.empty()) continue;
@@ -69,7 +80,8 @@ std::vector<Request> suite_requests(const Comm& world, const Options& options) {
 
 // The best size of MPI's messages depends on the shape and the machine, so a short trial picks it.
 Pieces fastest_pieces(const Comm& world, const harness::Problem& problem, const Options& options) {
-  if (options.piece_bytes != 0) return {options.piece_bytes, options.piece_bytes};
+  const bool slow_link = options.link_gbits.has_value();
+  if (options.piece_bytes != 0) return {options.piece_bytes, options.piece_bytes, slow_link};
   const size_t batch_bytes = problem.shape.tokens * problem.shape.row_bytes();
   std::vector<size_t> sizes;
   if (batch_bytes <= 2 << 20) sizes.push_back(kJoined);
@@ -79,7 +91,7 @@ Pieces fastest_pieces(const Comm& world, const harness::Problem& problem, const 
   }
   std::vector<harness::Entrant> variants(sizes.size());
   std::ranges::transform(sizes, variants.begin(),
-                         [](size_t bytes) { return mpi_entrant({bytes, bytes}); });
+                         [&](size_t bytes) { return mpi_entrant({bytes, bytes, slow_link}); });
   harness::Method trial = options.request.method;
   trial.warmup = options.quick ? 1 : 5;
   trial.rounds =
@@ -89,11 +101,12 @@ Pieces fastest_pieces(const Comm& world, const harness::Problem& problem, const 
     const auto median = [&](const harness::Score& score) { return (score.*call).median_us; };
     return sizes[std::ranges::min_element(scores, {}, median) - scores.begin()];
   };
-  return {fastest(&harness::Score::dispatch), fastest(&harness::Score::combine)};
+  return {fastest(&harness::Score::dispatch), fastest(&harness::Score::combine), slow_link};
 }
 
 void run(const Options& options) {
   const Comm world = init();
+  const bool across_hosts = world.info().hosts > 1;
   std::vector<harness::Measurement> results;
   for (Request& request :
        options.suite ? suite_requests(world, options) : std::vector{options.request}) {
@@ -102,21 +115,29 @@ void run(const Options& options) {
       request.method.rounds = 20;
     }
     const harness::Problem problem = harness::load_problem(world, request);
-    auto entrants = harness::chosen({mpi_entrant({}), harness::tilewire_shared(),
-                                     harness::tilewire_private(), harness::memory_floor()},
-                                    request);
+    std::vector entrants{mpi_entrant({}), harness::tilewire_shared(), harness::tilewire_private()};
+    entrants.push_back(across_hosts ? harness::tilewire_int8() : harness::memory_floor());
+    entrants = harness::chosen(entrants, request);
+    if (entrants.empty())
+      harness::fail("--only names nothing that is measured on {}",
+                    harness::counted(world.info().hosts, "host"));
     if (entrants.front().name == "mpi") {
       entrants.front() = mpi_entrant(fastest_pieces(world, problem, options));
     }
     results.push_back(harness::measure(world, problem, entrants, request.method));
   }
-  if (world.rank() == 0) print_report(results, options.request.json);
+  if (world.rank() != 0) return;
+  if (across_hosts) {
+    print_link_report(results, options.link_gbits, options.request.json);
+  } else {
+    print_report(results, options.request.json);
+  }
 }
 
 int parse_and_run(int argc, char** argv) {
   Options options;
   CLI::App app("Measures dispatch and combine against MPI and the memory floor. Run under mpirun.");
-  harness::add_benchmark_flags(app, options.request, {"mpi", "shared", "private", "floor"});
+  harness::add_benchmark_flags(app, options.request, {"mpi", "shared", "private", "floor", "int8"});
   auto* suite = app.add_flag("--suite", options.suite, "Measure the standard shapes");
   for (const char* flag : {"--routing", "--tokens", "--hidden", "--top-k", "--experts"}) {
     suite->excludes(flag);
@@ -129,6 +150,8 @@ int parse_and_run(int argc, char** argv) {
   app.add_option("--mpi-piece", options.piece_bytes,
                  "Bytes in MPI's messages (the fastest of a trial)")
       ->check(harness::between(1, 1 << 30));
+  app.add_option("--link", options.link_gbits, "The rate of a slow link between hosts, in Gbit/s")
+      ->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
 
   start_mpi();

@@ -66,6 +66,7 @@ struct Peer {
   SlotList sent;
   SlotList received;
   std::vector<size_t> offsets;  // Of each received slot's row.
+  bool far = false;             // on another host
   bool sends_all = false;       // This rank sends its whole batch, unpacked.
   bool receives_all = false;
   size_t piece = 0;                 // The next to arrive in a dispatch.
@@ -85,6 +86,7 @@ class Mpi final : public harness::Contender {
         ranks_(setup.world.size()),
         ranks_per_core_(setup.ranks_per_core),
         joined_(pieces.dispatch_bytes == kJoined),
+        spares_link_(pieces.spares_link),
         dispatch_tokens_(piece_tokens(pieces.dispatch_bytes)),
         combine_tokens_(piece_tokens(pieces.combine_bytes)),
         window_(dispatch_tokens_ * row_bytes_ <= kEagerBytes ? count_pieces(dispatch_tokens_) : 1),
@@ -104,6 +106,7 @@ class Mpi final : public harness::Contender {
         owner_[expert] = {rank, static_cast<uint32_t>(expert - first)};
       }
       Peer& peer = peers_[rank];
+      peer.far = setup.hosts[rank] != setup.hosts[rank_];
       peer.sent.slots.resize(shape_.slots());
       peer.received.slots.resize(shape_.slots());
       peer.offsets.resize(shape_.slots());
@@ -169,7 +172,9 @@ class Mpi final : public harness::Contender {
     return (bytes + 63) / 64 * 64;
   }
   // Packing costs a copy of each needed row, which only pays if it saves moving many others.
-  [[nodiscard]] bool goes_unpacked(const SlotList& list) const {
+  // Over a link that is the limit, it pays if it saves any.
+  [[nodiscard]] bool goes_unpacked(const Peer& peer, const SlotList& list) const {
+    if (peer.far && spares_link_) return list.count_tokens() == tokens_;
     return 3 * list.count_tokens() >= 2 * tokens_;
   }
 
@@ -212,7 +217,7 @@ class Mpi final : public harness::Contender {
     for (const int rank : others_) {
       Peer& peer = peers_[rank];
       peer.received.size = bytes_from(rank) / sizeof(Slot);
-      peer.receives_all = goes_unpacked(peer.received);
+      peer.receives_all = goes_unpacked(peer, peer.received);
     }
     lay_out();
 
@@ -292,7 +297,7 @@ class Mpi final : public harness::Contender {
     size_t packed_bytes = 0;
     for (const int rank : others_) {
       Peer& peer = peers_[rank];
-      peer.sends_all = !joined_ && goes_unpacked(peer.sent);
+      peer.sends_all = !joined_ && goes_unpacked(peer, peer.sent);
       if (!peer.sends_all) packed_bytes += peer.sent.count_tokens() * row_bytes_;
     }
     return packed_bytes;
@@ -419,6 +424,7 @@ class Mpi final : public harness::Contender {
   int ranks_;
   size_t ranks_per_core_;
   bool joined_;
+  bool spares_link_;
   size_t dispatch_tokens_;  // In one piece.
   size_t combine_tokens_;
   // Pieces that one peer's dispatch has receives for. Eager ones come unasked and would be copied
@@ -452,6 +458,7 @@ void start_mpi() {
   const std::string transport = OMPI_MAJOR_VERSION < 5 ? "vader" : "sm";
   for (const char* limit : {"_eager_limit", "_rndv_eager_limit", "_max_send_size"}) {
     suggest(transport + limit, kEagerBytes + 256);  // With room for the header.
+    suggest(std::string("tcp") + limit, kEagerBytes + 256);
   }
   suggest(transport + "_segment_size", 64 << 20);
   MPI_Init(nullptr, nullptr);

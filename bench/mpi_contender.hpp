@@ -18,6 +18,7 @@ constexpr size_t kJoined = SIZE_MAX;
 struct Pieces {
   size_t dispatch_bytes;
   size_t combine_bytes;
+  bool spares_link;  // No row goes to another host only to save packing.
 };
 
 // Dispatch and combine over two-sided MPI. A token crosses once to each rank that needs it and

@@ -10,6 +10,7 @@
 
 #include "harness/json.hpp"
 #include "harness/table.hpp"
+#include "verdicts.hpp"
 
 namespace tilewire::bench {
 namespace {
@@ -27,21 +28,8 @@ struct Speedups {
   std::string name;
   std::vector<double> ratios;
 
-  [[nodiscard]] double mean() const {
-    double logs = 0;
-    for (const double ratio : ratios) logs += std::log(ratio);
-    return std::exp(logs / static_cast<double>(ratios.size()));
-  }
+  [[nodiscard]] double mean() const { return geometric_mean(ratios); }
 };
-
-struct Verdict {
-  std::string what;
-  std::string target;
-  std::string measured;
-  bool met;
-};
-
-std::string times(double ratio) { return figure(ratio) + "x"; }
 
 std::vector<Speedups> speedups_over_mpi(Results results) {
   const std::vector<Score>& scores = results.front().scores;
@@ -167,10 +155,7 @@ void print_report(Results results, bool json) {
       report["speedup_over_mpi"][column.name] = {{"shapes", column.ratios},
                                                  {"geometric_mean", column.mean()}};
     }
-    for (const auto& [what, target, measured, met] : verdicts) {
-      report["targets"].push_back(
-          {{"what", what}, {"target", target}, {"measured", measured}, {"met", met}});
-    }
+    report["targets"] = verdicts;
     harness::print_json(report);
     return;
   }
@@ -188,11 +173,7 @@ void print_report(Results results, bool json) {
       "input\n"
       "and of the partial sums.\n\n{}\n",
       details_table(results).markdown());
-  Table table({"Figure", "Target", "Measured", "Met"}, 2);
-  for (const auto& [what, target, measured, met] : verdicts) {
-    table.add({what, target, measured, met ? "yes" : "no"});
-  }
-  if (!verdicts.empty()) fmt::print("{}\n", table.markdown());
+  print_verdicts(verdicts);
 }
 
 }  // namespace tilewire::bench

@@ -15,11 +15,18 @@ constexpr int64_t kMaxPrintedSlots = 1 << 23;
 
 void print_table(const harness::Measurement& result) {
   const harness::Shape& shape = result.shape;
-  fmt::print("{}{}; {} of {} {} on each; top-{} of {}; {} routing{}{}\n\n",
-             harness::counted(result.ranks, "rank"), result.oversubscribed ? " sharing cores" : "",
-             harness::counted(shape.tokens, "token"), shape.hidden, tw_dtype_name(shape.dtype),
-             shape.top_k, harness::counted(shape.num_experts, "expert"), result.routing,
-             shape.invariant ? "; invariant" : "", result.cold ? "; cold caches" : "");
+  const harness::Wire wire = shape.wire;
+  fmt::print("{}{}{}; {} of {} {} on each; top-{} of {}; {} routing{}{}{}{}\n\n",
+             harness::counted(result.ranks, "rank"),
+             result.hosts > 1 ? fmt::format(" on {} hosts", result.hosts) : "",
+             result.oversubscribed ? " sharing cores" : "", harness::counted(shape.tokens, "token"),
+             shape.hidden, tw_dtype_name(shape.dtype), shape.top_k,
+             harness::counted(shape.num_experts, "expert"), result.routing,
+             shape.invariant ? "; invariant" : "",
+             wire.format == TW_WIRE_NATIVE
+                 ? ""
+                 : fmt::format("; {} wire{}", wire.name(), wire.group_scales ? " in groups" : ""),
+             wire.per_route ? "; per route" : "", result.cold ? "; cold caches" : "");
   harness::Table table({"µs", "dispatch", "p99", "combine", "p99", "both", "p99"});
   for (const harness::Score& score : result.scores) {
     harness::Table::Row row = {score.name};

@@ -11,6 +11,9 @@ namespace {
 tw_ep_options options_for(const Shape& shape) {
   auto options = ep_options(shape.num_experts, shape.hidden, shape.top_k, shape.dtype);
   options.invariant = shape.invariant ? 1 : 0;
+  options.wire = shape.wire.format;
+  options.group_scales = shape.wire.group_scales ? 1 : 0;
+  options.per_route = shape.wire.per_route ? 1 : 0;
   return options;
 }
 
@@ -142,6 +145,8 @@ Entrant tilewire_shared() {
 Entrant tilewire_private() {
   return {"private", [](const Setup& setup) { return std::make_unique<Tilewire>(setup, false); }};
 }
+
+Entrant tilewire_int8() { return {"int8", tilewire_shared().make, false, TW_WIRE_INT8}; }
 
 Entrant memory_floor() {
   return {"floor", [](const Setup& setup) { return std::make_unique<Floor>(setup); }, true};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -9,8 +10,19 @@
 #include <optional>
 #include <string>
 #include <tilewire.hpp>
+#include <vector>
 
 namespace tilewire::harness {
+
+// What tilewire may do to rows that cross a link: as in tw_ep_options.
+struct Wire {
+  tw_wire format = TW_WIRE_NATIVE;
+  bool group_scales = false;
+  bool per_route = false;
+
+  static constexpr std::array kNames{"native", "int8", "fp8"};
+  [[nodiscard]] const char* name() const { return kNames.at(format); }
+};
 
 // The same on every rank.
 struct Shape {
@@ -20,6 +32,7 @@ struct Shape {
   int64_t num_experts = 0;
   tw_dtype dtype = TW_FLOAT16;
   bool invariant = false;
+  Wire wire;
 
   [[nodiscard]] size_t row_bytes() const { return hidden * tw_dtype_size(dtype); }
   [[nodiscard]] size_t slots() const { return tokens * top_k; }
@@ -71,6 +84,7 @@ struct Setup {
   size_t max_rows;  // The most that this rank receives in any round.
   // Ranks that share a core share its cache, so all their bytes count as a batch of row operations.
   size_t ranks_per_core;
+  const std::vector<int>& hosts;  // by rank
 };
 
 struct Entrant {
@@ -79,12 +93,15 @@ struct Entrant {
   std::function<std::unique_ptr<Contender>(const Setup&)> make;
   // Holds every expert and receives only its own tokens.
   bool alone = false;
+  std::optional<tw_wire> wire{};  // in place of the shape's
 };
 
 // tilewire, with the experts' answers in its shared memory.
 Entrant tilewire_shared();
 // tilewire, with the answers in the caller's own array.
 Entrant tilewire_private();
+// As tilewire_shared, with permission to quantise.
+Entrant tilewire_int8();
 // A plain loop over the same bytes, with no planning and no second rank.
 Entrant memory_floor();
 

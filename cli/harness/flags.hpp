@@ -52,6 +52,16 @@ inline void add_benchmark_flags(CLI::App& app, Request& request,
       ->check(CLI::IsMember({"float16", "bfloat16", "float32"}))
       ->default_str(tw_dtype_name(request.dtype));
   app.add_flag("--invariant", request.invariant, "Sum whole rows in slot order on every path");
+  const auto set_wire = [&request](const std::string& name) {
+    request.wire.format =
+        static_cast<tw_wire>(std::ranges::find(Wire::kNames, name) - Wire::kNames.begin());
+  };
+  app.add_option_function<std::string>("--wire", set_wire, "Combine's format between hosts")
+      ->check(CLI::IsMember({"native", "int8", "fp8"}))
+      ->default_str(request.wire.name());
+  app.add_flag("--group-scales", request.wire.group_scales, "A scale for each 128 elements");
+  app.add_flag("--per-route", request.wire.per_route,
+               "Stream a row for each route, on one host too");
   app.add_option("--rounds", request.method.rounds, "Measured rounds (100 to 2000, by the shape)")
       ->check(between(1, 1'000'000));
   app.add_option("--warmup", request.method.warmup, "Rounds before those")

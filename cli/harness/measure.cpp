@@ -6,6 +6,7 @@
 #include <limits>
 #include <memory>
 #include <numeric>
+#include <set>
 
 #include "harness/failure.hpp"
 #include "harness/gather.hpp"
@@ -56,12 +57,47 @@ void refuse_if_too_large(const Shape& shape, int ranks, size_t contenders) {
 }
 
 // Collective. At least 1.
-size_t ranks_per_core(const Comm& world) {
+size_t ranks_per_core(const Comm& world, const std::vector<int>& hosts) {
   cpu_set_t own{};
   sched_getaffinity(0, sizeof own, &own);
   cpu_set_t any{};
-  for (const cpu_set_t& rank : gather_one(world, own)) CPU_OR(&any, &any, &rank);
-  return std::max(1, world.size() / std::max(1, CPU_COUNT(&any)));
+  const std::vector<cpu_set_t> all = gather_one(world, own);
+  const int host = hosts[world.rank()];
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (hosts[rank] == host) CPU_OR(&any, &any, &all[rank]);
+  }
+  return std::max<size_t>(1, std::ranges::count(hosts, host) / std::max(1, CPU_COUNT(&any)));
+}
+
+// Collective. See Measurement.
+double crossing_tokens(const Comm& world, const Problem& problem, const std::vector<int>& hosts,
+                       uint64_t seed, int64_t batches) {
+  const tw_comm_info info = world.info();
+  if (info.hosts == 1) return 0;
+  const Shape& shape = problem.shape;
+  std::vector<int> host_of_expert;
+  for (int rank = 0; rank < info.size; ++rank) {
+    host_of_expert.resize(shape.first_expert(rank + 1, info.size), hosts[rank]);
+  }
+  Workload workload(shape, *problem.routing, seed, info.rank, info.size, /*alone=*/true);
+  double pairs = 0;
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    workload.select(batch);
+    for (size_t start = 0; start < shape.slots(); start += shape.top_k) {
+      std::set<int> reached{info.host};
+      for (const int32_t id : std::span(workload.routes().ids).subspan(start, shape.top_k)) {
+        if (id >= 0) reached.insert(host_of_expert[id]);
+      }
+      pairs += static_cast<double>(reached.size() - 1);
+    }
+  }
+  const std::vector<double> all = gather_one(world, pairs);
+  return std::accumulate(all.begin(), all.end(), 0.0) / static_cast<double>(batches) / info.hosts;
+}
+
+Shape shape_for(const Entrant& entrant, Shape shape) {
+  shape.wire.format = entrant.wire.value_or(shape.wire.format);
+  return shape;
 }
 
 // Pushes everything else out of the caches.
@@ -82,11 +118,12 @@ class CacheFlusher {
 // A contender with its own inputs, outputs and record.
 class Lane {
  public:
-  Lane(const Comm& world, const Problem& problem, const Entrant& entrant, uint64_t seed,
-       int64_t batches)
+  Lane(const Comm& world, const std::vector<int>& hosts, const Problem& problem,
+       const Entrant& entrant, uint64_t seed, int64_t batches)
       : world_(world),
+        hosts_(hosts),
         name_(entrant.name),
-        shape_(problem.shape),
+        shape_(shape_for(entrant, problem.shape)),
         workload_(shape_, *problem.routing, seed, world.rank(), world.size(), entrant.alone),
         x_(shape_.tokens * shape_.row_bytes()),
         out_(shape_.tokens * shape_.row_bytes()) {
@@ -96,7 +133,7 @@ class Lane {
       max_rows_ = std::max(max_rows_, workload_.rows());
       max_visitors_ = std::max(max_visitors_, workload_.visitors());
     }
-    contender_ = entrant.make({world, shape_, max_rows_, ranks_per_core(world)});
+    contender_ = entrant.make({world, shape_, max_rows_, ranks_per_core(world, hosts), hosts});
   }
 
   Round play(int64_t batch, Stopwatch& stopwatch, const CacheFlusher& flusher) {
@@ -153,18 +190,21 @@ class Lane {
   }
 
   // Ranks that share a core start their clocks only once they get it. So there, every rank's time
-  // runs from the first rank's start.
-  static std::vector<double> slowest_us(const std::vector<std::vector<Round>>& ranks,
-                                        Interval Round::* call, bool oversubscribed) {
+  // runs from the first start on its host, whose clock it shares.
+  [[nodiscard]] std::vector<double> slowest_us(const std::vector<std::vector<Round>>& ranks,
+                                               Interval Round::* call, bool oversubscribed) const {
     std::vector<double> times;
     for (size_t round = 0; round < ranks.front().size(); ++round) {
-      int64_t first_start = std::numeric_limits<int64_t>::max();
-      for (const auto& rank : ranks)
-        first_start = std::min(first_start, (rank[round].*call).start_ns);
+      std::vector first_starts(ranks.size(), std::numeric_limits<int64_t>::max());
+      for (size_t rank = 0; rank < ranks.size(); ++rank) {
+        int64_t& first = first_starts[hosts_[rank]];
+        first = std::min(first, (ranks[rank][round].*call).start_ns);
+      }
       int64_t slowest = 0;
-      for (const auto& rank : ranks) {
-        const Interval& own = rank[round].*call;
-        slowest = std::max(slowest, own.end_ns - (oversubscribed ? first_start : own.start_ns));
+      for (size_t rank = 0; rank < ranks.size(); ++rank) {
+        const Interval& own = ranks[rank][round].*call;
+        slowest = std::max(
+            slowest, own.end_ns - (oversubscribed ? first_starts[hosts_[rank]] : own.start_ns));
       }
       times.push_back(static_cast<double>(slowest) / 1e3);
     }
@@ -194,6 +234,7 @@ class Lane {
   }
 
   const Comm& world_;
+  const std::vector<int>& hosts_;  // by rank
   std::string name_;
   Shape shape_;
   Workload workload_;
@@ -226,10 +267,11 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
                     batches);
   progress.show(0);
 
+  const std::vector<int> hosts = gather_one(world, info.host);
   std::vector<Lane> lanes;
   lanes.reserve(entrants.size());
   for (const Entrant& entrant : entrants) {
-    lanes.emplace_back(world, problem, entrant, method.seed, batches);
+    lanes.emplace_back(world, hosts, problem, entrant, method.seed, batches);
   }
   Stopwatch stopwatch(world);
   const size_t cache_bytes = machine().cache_bytes;
@@ -270,15 +312,18 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
     }
   }
 
-  Measurement result{.routing = problem.name,
-                     .shape = shape,
-                     .ranks = info.size,
-                     .oversubscribed = oversubscribed(world),
-                     .cold = method.cold,
-                     .warmup = method.warmup,
-                     .rounds = rounds,
-                     .round_trip = {},
-                     .scores = {}};
+  Measurement result{
+      .routing = problem.name,
+      .shape = shape,
+      .ranks = info.size,
+      .hosts = info.hosts,
+      .crossing_tokens = crossing_tokens(world, problem, hosts, method.seed, batches),
+      .oversubscribed = oversubscribed(world),
+      .cold = method.cold,
+      .warmup = method.warmup,
+      .rounds = rounds,
+      .round_trip = {},
+      .scores = {}};
   if (!round_trips.empty()) {
     const RoundTrip own = {percentile(round_trips, 50), percentile(round_trips, 5),
                            percentile(round_trips, 95)};

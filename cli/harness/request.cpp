@@ -17,7 +17,8 @@ Problem load_problem(const Comm& world, const Request& request) {
                    .top_k = problem.routing->top_k(),
                    .num_experts = problem.routing->num_experts(),
                    .dtype = request.dtype,
-                   .invariant = request.invariant};
+                   .invariant = request.invariant,
+                   .wire = request.wire};
   return problem;
 }
 

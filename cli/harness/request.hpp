@@ -18,6 +18,7 @@ struct Request {
   int64_t hidden = 5120;
   tw_dtype dtype = TW_FLOAT16;
   bool invariant = false;
+  Wire wire;
   Method method;
   std::vector<std::string> only;  // Names of entrants. Empty: all.
   bool json = false;

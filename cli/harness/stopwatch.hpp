@@ -28,12 +28,17 @@ class Stopwatch {
       : world_(world),
         ranks_(world.size()),
         can_poll_(!oversubscribed(world)),
+        one_host_(world.info().hosts == 1),
         gate_(world.window(0, 2)) {}
 
   template <class Call>
   Interval time(const Call& call) {
     world_.barrier();
-    if (can_poll_) line_up();
+    if (!one_host_) {
+      world_.barrier();  // Nobody waits long enough in this one to fall asleep.
+    } else if (can_poll_) {
+      line_up();
+    }
     const int64_t start = now_ns();
     call();
     const int64_t end = now_ns();
@@ -75,6 +80,7 @@ class Stopwatch {
   const Comm& world_;
   int ranks_;
   bool can_poll_;
+  bool one_host_;
   Window gate_;
   uint64_t arrivals_ = 0;
   uint64_t pings_ = 0;

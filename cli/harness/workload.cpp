@@ -1,6 +1,7 @@
 #include "harness/workload.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -13,6 +14,7 @@ namespace {
 // of the cache.
 constexpr size_t kOffsets = 2048;
 constexpr size_t kSampledColumns = 4;
+constexpr double kLargestMagnitude = 2;
 
 void write_xor(std::byte* __restrict target, const std::byte* a, const std::byte* b, size_t bytes) {
   for (size_t i = 0; i < bytes; ++i) target[i] = a[i] ^ b[i];
@@ -153,21 +155,26 @@ void Workload::verify_token(size_t index, const std::byte* out, Columns columns)
   // A term passes at most `steps` FP32 additions, and two roundings to the type: of its rank's
   // partial sum, and of the result.
   const auto steps = static_cast<double>(ids.size() + routes_.size());
-  const double relative = (2.01 * format_.roundoff()) + (steps * 0x1p-24);
+  // A quantised row or sum adds the error of its format, which for INT8 goes by its largest
+  // element.
+  const double relative = (2.01 * format_.roundoff()) + (steps * 0x1p-24) +
+                          (shape_.wire.format == TW_WIRE_FP8 ? 0x1.04p-4 : 0);
+  const double per_weight =
+      kLargestMagnitude * std::array{0.0, 0.6 / 127, 0x1p-10 / 448}[shape_.wire.format];
   const double absolute = steps * format_.least_subnormal();
   for (size_t i = columns.begin; i < columns.end; ++i) {
     const uint32_t bits = format_.load(sent.values, i) ^ format_.load(sent.flips, i);
     double expected = 0;
-    double magnitude = 0;
+    double tolerance = absolute;
     for (size_t k = 0; k < ids.size(); ++k) {
       if (ids[k] < 0) continue;
       const uint32_t answer = bits ^ format_.load(flips(kOffsets + ids[k]), i);
       const double term = weights[k] * format_.decode(answer);
       expected += term;
-      magnitude += std::abs(term);
+      tolerance += (relative * std::abs(term)) + (per_weight * std::abs(weights[k]));
     }
     const double got = format_.decode(format_.load(out, i));
-    if (std::isnan(got) || std::abs(got - expected) > (relative * magnitude) + absolute) {
+    if (std::isnan(got) || std::abs(got - expected) > tolerance) {
       fail("combined token {}, column {} is {}, but should be {}", index, i, got, expected);
     }
   }
