@@ -9,6 +9,7 @@ project(tilewire VERSION ${version} LANGUAGES C CXX
 
 option(TILEWIRE_CLI "Build the tilewire program" ON)
 option(TILEWIRE_CUDA "Build the CUDA back end, if the toolkit (13 or later) is found" ON)
+option(TILEWIRE_UCX "Build the transport between hosts, if UCX (1.13 or later) is found" ON)
 option(TILEWIRE_PYTHON "Build the Python extension" OFF)
 option(TILEWIRE_TESTS "Build the tests" OFF)
 option(TILEWIRE_BENCH "Build the comparisons with MPI, OpenMP and oneTBB" OFF)

@@ -26,11 +26,13 @@ struct Backend {
   const char* what;
 };
 
-constexpr std::array<Backend, 4> kBackends = {{
+constexpr std::array<Backend, 6> kBackends = {{
     {"cpu", "device", true, "vector code on the host's cores"},
     {"cuda", "device", false, "dispatch, combine, windows and kernels on NVIDIA GPUs"},
     {"sim", "device", false, "simulated cores and engines, for testing kernels"},
     {"shm", "transport", true, "shared memory between the ranks of one host"},
+    {"ucx/tcp", "transport", false, "TCP between hosts; tested between network namespaces"},
+    {"ucx/rdma", "transport", false, "InfiniBand or RoCE between hosts, where UCX finds it"},
 }};
 
 struct Setting {
@@ -65,6 +67,12 @@ CopyEngine copy_engine() {
   }
 }
 
+tw_network_info describe_network() {
+  auto network = sized<tw_network_info>();
+  throw_if_failed(tw_describe_network(&network));
+  return network;
+}
+
 void print_as_json(const tw_machine_info& machine, const Topology& topology) {
   Json json = {{"version", tw_version()},
                {"protocol", machine.protocol},
@@ -83,6 +91,9 @@ void print_as_json(const tw_machine_info& machine, const Topology& topology) {
   json["copy_engine"] = {{"name", engine.name}, {"reason", engine.reason}};
   const tw_cuda_info cuda = describe_cuda();
   json["cuda"] = {{"devices", cuda.devices}, {cuda.devices != 0 ? "name" : "reason", cuda.text}};
+  const tw_network_info network = describe_network();
+  json["network"] = {{"available", network.available != 0},
+                     {network.available != 0 ? "version" : "reason", network.text}};
   for (const Backend& backend : kBackends) {
     json["backends"][backend.name] = {{"kind", backend.kind},
                                       {"run_on_hardware", backend.run_on_hardware}};
@@ -110,6 +121,8 @@ void print_as_text(const tw_machine_info& machine, const Topology& topology) {
   const tw_cuda_info cuda = describe_cuda();
   facts.add({"GPUs", cuda.devices != 0 ? fmt::format("{} ({})", cuda.devices, cuda.text)
                                        : fmt::format("none: {}", cuda.text)});
+  const tw_network_info network = describe_network();
+  facts.add({"network", fmt::format("{}{}", network.available != 0 ? "" : "none: ", network.text)});
   facts.add({"launcher", machine.launcher});
   const CopyEngine engine = copy_engine();
   facts.add({"copy engine", engine.reason.empty() ? engine.name + ", for a rank that runs alone"

@@ -48,3 +48,12 @@ if(missing)
   message(FATAL_ERROR "Building tilewire needs more packages. On Debian or Ubuntu:\n"
                       "  sudo apt-get install ${missing}\n")
 endif()
+
+set(ucx_FOUND FALSE)
+if(TILEWIRE_UCX)
+  unset(ucx_FOUND)
+  pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx>=1.13)
+  if(NOT ucx_FOUND)
+    message(STATUS "Without UCX 1.13 or later (libucx-dev), jobs will run on one host only")
+  endif()
+endif()

@@ -8,9 +8,11 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tilewire)
 install(TARGETS tilewire EXPORT tilewire INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-if(TARGET tilewire_cuda)
-  install(TARGETS tilewire_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-endif()
+foreach(module tilewire_cuda tilewire_ucx)
+  if(TARGET ${module})
+    install(TARGETS ${module} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endforeach()
 install(DIRECTORY include/ TYPE INCLUDE)
 
 # The library's dependencies are all private, so its exported target is the whole package.

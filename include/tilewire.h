@@ -76,6 +76,15 @@ typedef struct tw_cuda_info {
 /* Loads the CUDA back end and its driver, after which a forked child cannot use them. */
 TW_API tw_status tw_describe_cuda(tw_cuda_info* info);
 
+typedef struct tw_network_info {
+  size_t struct_size;
+  int available;  /* Nonzero if ranks can be on several hosts. */
+  char text[256]; /* UCX's version or, if it cannot be loaded, why. */
+} tw_network_info;
+
+/* Loads the UCX transport. */
+TW_API tw_status tw_describe_network(tw_network_info* info);
+
 /* One TILEWIRE_* environment variable. All strings are static. */
 typedef struct tw_setting {
   const char* name;
@@ -110,7 +119,7 @@ typedef struct tw_init_options {
   int rank;
   int size;
   const tw_unique_id* id;
-  tw_all_gather_fn all_gather; /* Called once, inside tw_init, which cannot time it out. */
+  tw_all_gather_fn all_gather; /* Called once or twice inside tw_init, with no timeout. */
   void* all_gather_context;
 
   /* Optional. A thread that sleeps in a call asks this after each signal and every 50 ms; nonzero
@@ -213,11 +222,11 @@ TW_API tw_status tw_window_data(tw_window window, tw_buffer* buffer, void** data
 TW_API tw_status tw_put(tw_window window, int peer, size_t offset, const void* source,
                         size_t bytes);
 
-/* Copies `bytes` out of `peer`'s part. */
+/* Copies `bytes` out of `peer`'s part. A peer on another host must not have closed. */
 TW_API tw_status tw_get(tw_window window, int peer, size_t offset, void* target, size_t bytes);
 
 /* Adds 1 to counter `signal` from this rank to `peer`. A peer that sees the new count also sees
- * this thread's earlier puts. */
+ * this thread's earlier puts: those to itself, and those within a host that it shares. */
 TW_API tw_status tw_signal(tw_window window, int peer, int signal);
 
 /* tw_put, then tw_signal. */
@@ -261,7 +270,8 @@ typedef struct tw_transfer {
 } tw_transfer;
 
 /* Starts `count` copies, which run in order after this thread's earlier ones on `comm`. Blocks only
- * while the engine's ring is full. `event` may be NULL.
+ * while the engine's ring is full; but a batch that touches another host has ended when this
+ * returns. `event` may be NULL.
  *
  * A copy has *ended* once a test or a wait says so of its event or a later one of its thread, or
  * tw_copy_engine_stop or tw_close succeeds. Until then, keep its addresses valid and its source

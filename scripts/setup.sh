@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 # What the library and the program need to build, besides GCC 16 and CMake 4.4.
 # shellcheck disable=SC2034  # read by the scripts
-BUILD_PACKAGES=(ninja-build ccache pkg-config libfmt-dev libhwy-dev libsodium-dev
+BUILD_PACKAGES=(ninja-build ccache pkg-config libfmt-dev libhwy-dev libsodium-dev libucx-dev
   libcli11-dev nlohmann-json3-dev libhwloc-dev)
 
 # Paths in the checkout count as relative, so a second checkout reuses the objects of the first.

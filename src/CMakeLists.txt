@@ -4,10 +4,14 @@ add_library(tilewire_internal OBJECT
   base/fork.cpp
   base/hash.cpp
   base/machine.cpp
+  base/module.cpp
   base/settings.cpp
+  bootstrap/address.cpp
   bootstrap/invitation.cpp
   bootstrap/meeting.cpp
+  bootstrap/mesh.cpp
   bootstrap/socket.cpp
+  bootstrap/tcp.cpp
   comm/background.cpp
   comm/captures.cpp
   comm/collective.cpp
@@ -15,13 +19,18 @@ add_library(tilewire_internal OBJECT
   comm/communicator.cpp
   comm/copies.cpp
   comm/cpu_queue.cpp
+  comm/exit.cpp
+  comm/far_copies.cpp
+  comm/far_peers.cpp
   comm/gpu.cpp
   comm/gpu_joiner.cpp
   comm/gpu_wait.cpp
   comm/health.cpp
   comm/join.cpp
+  comm/network_joiner.cpp
   comm/queue_pairs.cpp
   comm/staging_area.cpp
+  comm/traffic.cpp
   comm/user_kernel.cpp
   comm/window.cpp
   devices/cpu/budget.cpp
@@ -54,7 +63,8 @@ add_library(tilewire_internal OBJECT
   scheduler/threads.cpp
   scheduler/worker.cpp
   transports/shm/arena.cpp
-  transports/shm/segment.cpp)
+  transports/shm/segment.cpp
+  transports/ucx/loader.cpp)
 target_include_directories(tilewire_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilewire_internal
   PUBLIC fmt::fmt PkgConfig::libhwy PkgConfig::libsodium Threads::Threads ${CMAKE_DL_LIBS})
@@ -91,4 +101,7 @@ set_target_properties(tilewire PROPERTIES
 
 if(CUDAToolkit_FOUND)
   add_subdirectory(devices/cuda/module)
+endif()
+if(ucx_FOUND)
+  add_subdirectory(transports/ucx/module)
 endif()

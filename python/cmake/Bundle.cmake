@@ -37,7 +37,7 @@ file(GET_RUNTIME_DEPENDENCIES
 
 # Each copy gets a name of its own: the loader shares libraries by name, and other packages in the
 # process may need other versions.
-file(GLOB modules ${native}/libtilewire-cuda.so)
+file(GLOB modules ${native}/libtilewire-cuda.so ${native}/libtilewire-ucx.so)
 set(binaries ${native}/${library_name} ${native}/tilewire ${native}/../${extension} ${modules})
 set(renames "")
 foreach(dependency ${dependencies})

@@ -1,6 +1,6 @@
 # What a wheel holds besides the Python sources:
 #   tilewire/_core.*.so    the extension
-#   tilewire/_native/      the library, its CUDA module, the program, and the libraries they need
+#   tilewire/_native/      the library, its modules, the program, and the libraries they need
 #   <scripts>/tilewire     the program again, for PATH, so that starting it starts no Python
 
 set(native tilewire/_native)
@@ -25,10 +25,13 @@ set_target_properties(tilewire_cli PROPERTIES INSTALL_RPATH "${program_rpath}")
 
 install(TARGETS tilewire_python DESTINATION tilewire)
 install(TARGETS tilewire tilewire_cli DESTINATION ${native})
-if(TARGET tilewire_cuda)
-  set_target_properties(tilewire_cuda PROPERTIES INSTALL_RPATH $ORIGIN)
-  install(TARGETS tilewire_cuda DESTINATION ${native})
-endif()
+# NVIDIA's driver and UCX are the system's, and only their modules need them.
+foreach(module tilewire_cuda tilewire_ucx)
+  if(TARGET ${module})
+    set_target_properties(${module} PROPERTIES INSTALL_RPATH $ORIGIN)
+    install(TARGETS ${module} DESTINATION ${native})
+  endif()
+endforeach()
 
 find_program(PATCHELF patchelf REQUIRED)
 install(CODE "

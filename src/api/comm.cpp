@@ -24,14 +24,14 @@ Invitation invite(const tw_init_options& options, const Settings& settings) {
   if (options.id != nullptr) {
     UniqueId id{};
     std::memcpy(&id, options.id, sizeof(id));
-    return Invitation::from_id(id, options.rank, options.size);
+    return Invitation::from_id(id, options.rank, options.size, settings);
   }
   if (options.all_gather != nullptr) {
-    const auto all_gather = [&](const UniqueId& own, UniqueId* all) {
-      const int status = options.all_gather(options.all_gather_context, &own, all, sizeof(own));
+    const auto all_gather = [&](const void* own, void* all, size_t bytes) {
+      const int status = options.all_gather(options.all_gather_context, own, all, bytes);
       if (status != 0) fail(TW_SYSTEM_ERROR, "the caller's all-gather failed (status {})", status);
     };
-    return Invitation::from_all_gather(all_gather, options.rank, options.size);
+    return Invitation::from_all_gather(all_gather, options.rank, options.size, settings);
   }
   if (options.rank != 0 || options.size != 0) {
     reject("rank and size need a unique id or an all-gather to go with them");
@@ -93,6 +93,7 @@ tw_status tw_close(tw_comm comm) {
     // Other threads' calls may hold it a moment longer, and this ends them.
     if (const auto closing = handles().comms.releasable(comm.id)) {
       finish_enqueued(*closing);
+      closing->deliver();
       closing->health().leave();
       closing->background().close();
       closing->copies().close();  // If this throws, the handle stays for another try.
@@ -122,7 +123,7 @@ tw_status tw_describe_comm(tw_comm comm, tw_comm_info* info) {
              .sms = gpu != nullptr ? static_cast<int>(gpu->sms()) : 0,
              .hosts = static_cast<int>(self->topology().hosts()),
              .host = static_cast<int>(self->topology().host_of(self->rank())),
-             .transport = "shm"};
+             .transport = self->network() != nullptr ? self->network()->name() : "shm"};
   });
 }
 

@@ -6,6 +6,7 @@
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
 #include "comm/copies.hpp"
+#include "comm/far_copies.hpp"
 
 using namespace tilewire;
 using api::guard;
@@ -77,7 +78,9 @@ class Batch {
 void submit(const std::shared_ptr<Communicator>& comm, std::span<const tw_transfer> transfers,
             tw_event* event) {
   const Batch batch(*comm, transfers);
-  Event started = comm->copies().submit(comm, batch.copies(), batch.windows());
+  Event started = leaves_host(*comm, batch.copies())
+                      ? copy_across_hosts(comm, batch.copies())
+                      : comm->copies().submit(comm, batch.copies(), batch.windows());
   if (event == nullptr) return;
   try {
     event->id = handles().events.add(std::move(started));

@@ -10,6 +10,7 @@
 #include "bootstrap/invitation.hpp"
 #include "devices/cpu/rows.hpp"
 #include "devices/cuda/card.hpp"
+#include "transports/ucx/library.hpp"
 
 using namespace tilewire;
 
@@ -64,6 +65,20 @@ tw_status tw_describe_cuda(tw_cuda_info* info) {
       cuda::Driver& driver = cuda::Driver::get();
       text = driver.name(0);
       info->devices = driver.count();
+    } catch (const Failure& failure) {
+      text = failure.what();
+    }
+    text.copy(info->text, sizeof(info->text) - 1);
+  });
+}
+
+tw_status tw_describe_network(tw_network_info* info) {
+  return api::guard("describe_network", [&] {
+    *info = {.struct_size = api::sized("info", info).struct_size, .available = 0, .text = {}};
+    std::string text;
+    try {
+      text = fmt::format("UCX {}", ucx::Library::get().version());
+      info->available = 1;
     } catch (const Failure& failure) {
       text = failure.what();
     }

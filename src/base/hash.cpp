@@ -23,6 +23,10 @@ Digest digest(std::span<const std::byte> bytes) {
   return result;
 }
 
+Digest derive(const Digest& base, std::string_view text) {
+  return digest(std::string(base.begin(), base.end()).append(text));
+}
+
 Digest random_digest() {
   start_sodium();
   Digest result{};

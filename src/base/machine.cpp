@@ -144,7 +144,7 @@ Cache last_level_cache() {
   }
 }
 
-Digest host_id() {
+Digest kernel_id() {
   std::ifstream file("/proc/sys/kernel/random/boot_id");
   // A system that hides the file hides it from every rank. A shortage hits one, which would then
   // pass for another host.
@@ -152,9 +152,13 @@ Digest host_id() {
     fail_errno("identify this host");
   std::string boot;
   file >> boot;
-  struct stat network {};
+  return digest(boot);
+}
+
+Digest host_id() {
+  struct stat network{};
   stat("/proc/thread-self/ns/net", &network);
-  return digest(fmt::format("{} {}", boot, network.st_ino));
+  return derive(kernel_id(), std::to_string(network.st_ino));
 }
 
 }  // namespace tilewire::machine

@@ -30,6 +30,9 @@ struct Cache {
 };
 Cache last_level_cache();
 
+// Equal for processes under one kernel, which share its cores and memory.
+Digest kernel_id();
+
 // Equal for processes that can reach each other's abstract sockets.
 Digest host_id();
 

@@ -36,11 +36,9 @@ bool parse_timeout(std::string_view value, Settings& settings) {
 }
 
 bool parse_transport(std::string_view value, Settings& settings) {
-  if (value == "ucx") {
-    settings.fault.emplace(TW_UNSUPPORTED,
-                           "TILEWIRE_TRANSPORT is ucx, but this version has only shm");
-  }
-  return value == "auto" || value == "shm";
+  if (value == "shm") settings.transport = TransportKind::kShm;
+  if (value == "ucx") settings.transport = TransportKind::kUcx;
+  return settings.transport != TransportKind::kAuto || value == "auto";
 }
 
 bool parse_log(std::string_view value, Settings& settings) {
@@ -61,8 +59,11 @@ constexpr std::array kDeviceNames{"cpu", "sim", "cuda"};
 constexpr auto kSettings = std::to_array<Setting>({
     {"TILEWIRE_TIMEOUT", "60",
      "Seconds that any one wait may last, unless init is given a timeout.", false, parse_timeout},
-    {"TILEWIRE_TRANSPORT", "auto", "How ranks reach each other: auto or shm.", false,
-     parse_transport},
+    {"TILEWIRE_TRANSPORT", "auto",
+     "How ranks reach each other: auto, shm (one host only), or ucx, which makes each rank a host "
+     "of "
+     "its own.",
+     false, parse_transport},
     {"TILEWIRE_DEVICE", "cpu",
      "What runs the kernels, unless init is told: cpu, cuda, cuda:N, or sim, which simulates "
      "hostile hardware. Of one kind on all ranks.",
@@ -122,10 +123,14 @@ constexpr auto kSettings = std::to_array<Setting>({
      false, [](View value, Settings& s) { return parse_at_least(0, value, s.rank); }},
     {"TILEWIRE_SIZE", "from the launcher", "The number of ranks, when joining by hand.", false,
      [](View value, Settings& s) { return parse_at_least(1, value, s.size); }},
-    {"TILEWIRE_TOKEN", "none", "Any secret text that names the job; equal on all its ranks.", true,
+    {"TILEWIRE_TOKEN", "none",
+     "Any secret text that names the job and admits ranks to it; equal on all.", true,
      [](View value, Settings& s) { return !(s.token = value).empty(); }},
-    {"TILEWIRE_ROOT", "none", "Rank 0's host:port. On one host it only names the job.", false,
+    {"TILEWIRE_ROOT", "none", "Rank 0's host:port, where ranks on several hosts meet.", false,
      [](View value, Settings& s) { return !(s.root = value).empty(); }},
+    {"TILEWIRE_INTERFACE", "the one that leads to rank 0",
+     "The network interface on which this rank reaches other hosts, such as eth0.", false,
+     [](View value, Settings& s) { return !(s.interface = value).empty(); }},
     {"TILEWIRE_HOST", "none",
      "For tests: any text. Ranks whose texts differ count as being on different hosts.", false,
      [](View value, Settings& s) { return !(s.host = value).empty(); }},

@@ -15,6 +15,8 @@ enum class LogLevel : uint8_t { kOff, kInfo, kDebug };
 
 enum class DeviceKind : uint8_t { kCpu, kSim, kCuda };
 
+enum class TransportKind : uint8_t { kAuto, kShm, kUcx };
+
 const char* device_name(DeviceKind kind);
 
 inline constexpr int kMostCores = 1024;  // of one launch
@@ -25,6 +27,8 @@ struct Settings {
   std::string host;
   std::string root;
   std::string token;
+  std::string interface;
+  TransportKind transport = TransportKind::kAuto;
   std::string notify;
   std::optional<int64_t> timeout_ms;
   std::optional<int> threads;

@@ -12,13 +12,15 @@
 #include "base/machine.hpp"
 #include "base/text.hpp"
 #include "bootstrap/socket.hpp"
+#include "bootstrap/tcp.hpp"
 
 namespace tilewire {
 namespace {
 
 constexpr uint64_t kIdMagic = 0x65'72'69'77'65'6c'69'74;  // "tilewire"
 
-constexpr const char* kOneHost = "this version connects the ranks of one host only";
+constexpr const char* kSetRoot = "set TILEWIRE_ROOT to rank 0's host and a free port, as host:port";
+constexpr const char* kSetToken = "set TILEWIRE_TOKEN to the same secret text on every rank";
 
 struct Launcher {
   const char* name;
@@ -100,6 +102,51 @@ void check_place(int rank, int size, const char* rank_name = "rank",
   }
 }
 
+// Nothing else that names a job is both secret and equal on all hosts.
+std::optional<Invitation::Root> root_for(const Launcher& launcher, int size,
+                                         const Settings& settings) {
+  const std::string_view here = launcher.local_size ? environment(launcher.local_size) : "";
+  const bool one_host = size == 1 || parse_number<int>(here) == size;
+  if (!settings.root.empty() && !settings.token.empty() && size > 1) {
+    return {{Address::of_root(settings.root, settings.interface), digest(settings.token)}};
+  }
+  if (one_host || (here.empty() && settings.root.empty())) return std::nullopt;
+  if (here.empty())
+    reject("TILEWIRE_ROOT is set, but not the token that admits ranks; {}", kSetToken);
+  const bool neither = settings.root.empty() && settings.token.empty();
+  reject("{} started {} ranks on several hosts ({} is {}); {}{}{}", launcher.name, size,
+         launcher.local_size, here, settings.root.empty() ? kSetRoot : "", neither ? ", and " : "",
+         settings.token.empty() ? kSetToken : "");
+}
+
+// Rank 0 takes any free port, and a second all-gather says which.
+Invitation::Root agree_on_root(const Invitation::AllGather& all_gather, int rank, int size,
+                               const Digest& secret, const Settings& settings) {
+  struct News {
+    Address address;
+    tw_status status = TW_OK;
+    FixedText<256> failure;
+  };
+  News own;
+  std::shared_ptr<Fd> listener;
+  try {
+    if (rank == 0) {
+      const Address address = settings.root.empty() || !settings.interface.empty()
+                                  ? Address::outward(settings.interface)
+                                  : Address::of_root(settings.root, {}).with_port(0);
+      listener = std::make_shared<Fd>(TcpSocket::open_port(address));
+      own.address = Address::of_socket(listener->get());
+    }
+  } catch (const Failure& failure) {
+    own.status = failure.status();
+    own.failure = failure.what();
+  }
+  std::vector<News> all(size);
+  all_gather(&own, all.data(), sizeof(own));
+  if (all[0].status != TW_OK) fail(all[0].status, "rank 0: {}", all[0].failure.view());
+  return {all[0].address, secret, listener};
+}
+
 }  // namespace
 
 UniqueId UniqueId::create() { return {kIdMagic, machine::host_id(), random_digest()}; }
@@ -125,13 +172,7 @@ Invitation Invitation::from_launcher(const Settings& settings) {
   const int rank = number_from(launcher->rank);
   const int size = number_from(launcher->size);
   check_place(rank, size, launcher->rank, launcher->size);
-  if (launcher->local_size != nullptr) {
-    const std::string_view here = environment(launcher->local_size);
-    if (!here.empty() && parse_number<int>(here) != size) {
-      fail(TW_UNSUPPORTED, "{} started {} ranks on several hosts ({} is {}), but {}",
-           launcher->name, size, launcher->local_size, here, kOneHost);
-    }
-  }
+  auto root = root_for(*launcher, size, settings);
   const std::string name = job_name(*launcher, settings);
   if (name.empty() && size > 1) {
     reject(
@@ -139,36 +180,36 @@ Invitation Invitation::from_launcher(const Settings& settings) {
         "every rank",
         launcher->rank, launcher->size);
   }
-  return {rank, size, digest(name)};
+  return {rank, size, digest(name), std::move(root)};
 }
 
-Invitation Invitation::from_id(const UniqueId& id, int rank, int size) {
+Invitation Invitation::from_id(const UniqueId& id, int rank, int size, const Settings& settings) {
   check_place(rank, size);
   if (id.magic != kIdMagic) reject("the unique id is not one that tilewire made");
-  if (id.host != machine::host_id()) {
-    fail(TW_UNSUPPORTED, "the unique id comes from another host or network namespace, but {}",
-         kOneHost);
+  if (!settings.root.empty() && size > 1) {
+    const Address address = Address::of_root(settings.root, settings.interface);
+    return {rank, size, id.job, Root{address, derive(id.job, settings.token)}};
+  }
+  if (id.host != machine::host_id() && size > 1) {
+    reject("the unique id comes from another host or network namespace; {}", kSetRoot);
   }
   return {rank, size, id.job};
 }
 
-Invitation Invitation::from_all_gather(
-    const std::function<void(const UniqueId&, UniqueId*)>& all_gather, int rank, int size) {
+Invitation Invitation::from_all_gather(const AllGather& all_gather, int rank, int size,
+                                       const Settings& settings) {
   check_place(rank, size);
   const UniqueId own = UniqueId::create();
   std::vector<UniqueId> ids(size);
-  all_gather(own, ids.data());
+  all_gather(&own, ids.data(), sizeof(own));
   if (ids[rank].job != own.job ||
       std::ranges::any_of(ids, [](const UniqueId& id) { return id.magic != kIdMagic; })) {
     reject("the all-gather did not return every rank's bytes in rank order");
   }
-  for (int other = 0; other < size; ++other) {
-    if (ids[other].host != ids[0].host) {
-      fail(TW_UNSUPPORTED, "ranks 0 and {} are on different hosts or network namespaces, but {}",
-           other, kOneHost);
-    }
-  }
-  return {rank, size, ids[0].job};
+  const Digest& job = ids[0].job;
+  if (std::ranges::count(ids, own.host, &UniqueId::host) == size) return {rank, size, job};
+  return {rank, size, job,
+          agree_on_root(all_gather, rank, size, derive(job, settings.token), settings)};
 }
 
 }  // namespace tilewire

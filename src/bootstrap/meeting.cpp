@@ -1,10 +1,13 @@
 #include "bootstrap/meeting.hpp"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <utility>
 
 #include "base/text.hpp"
+#include "bootstrap/tcp.hpp"
 
 namespace tilewire {
 namespace {
@@ -18,11 +21,8 @@ constexpr int64_t kLastWordNs = 50 * kNsPerMs;
 // Between tries of what poll cannot wait for: rank 0's arrival, and room for more descriptors.
 constexpr int64_t kRetryNs = kNsPerMs;
 
-Failure lost(int rank) {
-  return {TW_PEER_LOST, fmt::format("rank {} left while the ranks were joining", rank), rank};
-}
-
 Failure blame(int rank, const Failure& failure) {
+  if (failure.status() == TW_PEER_LOST) return {failure.status(), failure.what(), failure.origin()};
   return {failure.status(), fmt::format("rank {}: {}", rank, failure.what())};
 }
 
@@ -30,6 +30,18 @@ Failure blame(int rank, const Failure& failure) {
 Failure for_others(int rank, const Failure& failure) {
   if (failure.status() != TW_INTERRUPTED) return blame(rank, failure);
   return {TW_ABORTED, fmt::format("rank {} was interrupted", rank)};
+}
+
+bool has_hung_up(const std::unique_ptr<Socket>& socket) {
+  pollfd watched{socket ? socket->fd() : -1, POLLRDHUP, 0};
+  return poll(&watched, 1, 0) > 0;
+}
+
+std::unique_ptr<Socket> socket_for(const Invitation& invitation, Fd unix_socket) {
+  if (!invitation.root) return std::make_unique<UnixSocket>(invitation.job, std::move(unix_socket));
+  const Invitation::Root& root = *invitation.root;
+  return std::make_unique<TcpSocket>(root.address, root.secret,
+                                     root.listener ? std::move(*root.listener) : Fd());
 }
 
 }  // namespace
@@ -68,21 +80,44 @@ Meeting::Meeting(const Invitation& invitation, const Patience& patience, Seat se
     : invitation_(invitation),
       patience_(patience),
       names_(std::move(names)),
-      socket_(std::move(seat.socket)) {
+      asked_ns_(now_ns()),
+      socket_(socket_for(invitation, std::move(seat.socket))) {
   if (invitation.rank != 0 || invitation.size == 1) return;
   spare_ = std::move(seat.spare);
-  if (!socket_.listen(invitation.job)) {
-    reject(
-        "another rank 0 is waiting under this job's name; ranks must differ, and so must the "
-        "names of jobs that run at once");
-  }
+  socket_->listen();
 }
 
 std::vector<Letter> Meeting::all_gather(Letter own, const std::optional<Failure>& refusal) {
+  if (ending_) throw Failure(*ending_);
   deadline_ns_ = now_ns() + patience_.timeout_ns;
   auto letters = invitation_.rank == 0 ? lead(std::move(own), refusal) : follow(own, refusal);
   met_ = true;
   return letters;
+}
+
+void Meeting::check() {
+  try {
+    deadline_ns_ = now_ns() + patience_.timeout_ns;
+    if (invitation_.rank != 0) {
+      while (has_hung_up(socket_)) receive_letter();  // Its end throws.
+      return;
+    }
+    std::vector<Letter> unread(invitation_.size);
+    for (int rank = 1; rank < invitation_.size; ++rank) {
+      while (!failure_ && has_hung_up(members_[rank])) hear(rank, unread);
+    }
+    if (!failure_) return;
+    adjourn();
+    throw Failure(*failure_);
+  } catch (const Failure& failure) {
+    ending_ = failure;
+    throw;
+  }
+}
+
+Address Meeting::address() const {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is wide
+  return invitation_.rank == 0 ? invitation_.root->address : Address::of_socket(socket_->fd());
 }
 
 Meeting::Message Meeting::message_of(int rank, const Letter& letter) const {
@@ -106,14 +141,15 @@ bool Meeting::wait(std::span<pollfd> watched, int64_t longest_ns) {
   const int64_t left = deadline_ns_ - now_ns();
   if (left <= 0) return false;
   const auto ms = static_cast<int>((std::min(left, longest_ns) + kNsPerMs - 1) / kNsPerMs);
-  if (poll(watched.data(), watched.size(), ms) <= 0 && patience_.interrupted()) {
-    fail(TW_INTERRUPTED, "interrupted");
-  }
+  const int ready = poll(watched.data(), watched.size(), ms);
+  if (ready > 0 && now_ns() - asked_ns_ < kLongestSleepNs) return true;
+  asked_ns_ = now_ns();
+  if (patience_.interrupted()) fail(TW_INTERRUPTED, "interrupted");
   return true;
 }
 
 // A closed socket is left for the next receive to find, behind whatever its peer said last.
-void Meeting::send(const Socket& socket, const Message& message, std::span<const Fd> descriptors) {
+void Meeting::send(Socket& socket, const Message& message, std::span<const Fd> descriptors) {
   while (socket.send(message.bytes(), descriptors) == Socket::Result::kAgain) {
     if (!wait({}, kRetryNs))
       fail(TW_TIMEOUT, "a rank took no message for {:g} s", patience_.seconds());
@@ -136,7 +172,7 @@ std::vector<Letter> Meeting::lead(Letter own, const std::optional<Failure>& refu
     socket_ = {};
     for (int member = 1; member < invitation_.size && !failure_; ++member) {
       for (int rank = 0; rank < invitation_.size; ++rank) {
-        send(members_[member], message_of(rank, letters[rank]), letters[rank].descriptors);
+        send(*members_[member], message_of(rank, letters[rank]), letters[rank].descriptors);
       }
     }
   } catch (const Failure& failure) {
@@ -144,23 +180,27 @@ std::vector<Letter> Meeting::lead(Letter own, const std::optional<Failure>& refu
     note(for_others(name(0), failure));
   }
   if (!failure_) return letters;
-  socket_ = {};
-  dismiss(members_);
-  dismiss(strangers_);
+  adjourn();
   throw Failure(interrupt ? *interrupt : *failure_);
 }
 
+void Meeting::adjourn() {
+  socket_ = {};
+  dismiss(members_);
+  dismiss(strangers_);
+}
+
 // Tells them the failure, and hangs up.
-void Meeting::dismiss(std::vector<Socket>& sockets) const {
+void Meeting::dismiss(std::vector<Line>& sockets) const {
   const Message verdict = message_of(*failure_);
-  for (Socket& socket : sockets) {
-    if (socket) static_cast<void>(std::exchange(socket, {}).send(verdict.bytes(), {}));
+  for (Line& socket : sockets) {
+    if (socket) static_cast<void>(std::exchange(socket, {})->send(verdict.bytes(), {}));
   }
 }
 
 void Meeting::accept() {
   try {
-    strangers_.push_back(socket_.accept());
+    strangers_.accept(*socket_, invitation_.size);
   } catch (const Failure& failure) {  // Most likely out of descriptors: free some for the rest.
     note(blame(name(0), failure));
     spare_ = {};
@@ -170,10 +210,10 @@ void Meeting::accept() {
 
 void Meeting::collect(std::vector<Letter>& letters) {
   while (std::ranges::count(heard_, false) != 0) {
-    std::vector<pollfd> watched{{socket_.fd(), POLLIN, 0}};
-    for (const auto* group : {&members_, &strangers_}) {
-      for (const Socket& socket : *group) {
-        if (socket) watched.push_back({socket.fd(), POLLIN, 0});
+    std::vector<pollfd> watched{{socket_ ? socket_->fd() : -1, POLLIN, 0}};
+    for (const auto* group : std::array<const std::vector<Line>*, 2>{&members_, &strangers_}) {
+      for (const Line& socket : *group) {
+        if (socket) watched.push_back({socket->fd(), POLLIN, 0});
       }
     }
     if (!wait(watched)) {
@@ -182,16 +222,16 @@ void Meeting::collect(std::vector<Letter>& letters) {
     }
     if (socket_ && watched[0].revents != 0) accept();
     for (int rank = 1; rank < invitation_.size; ++rank) hear(rank, letters);
-    for (Socket& stranger : strangers_) admit(stranger, letters);
-    std::erase_if(strangers_, [](const Socket& socket) { return !socket; });
+    for (Line& stranger : strangers_) admit(stranger, letters);
+    std::erase(strangers_, nullptr);
   }
 }
 
-void Meeting::admit(Socket& stranger, std::vector<Letter>& letters) {
+void Meeting::admit(Line& stranger, std::vector<Letter>& letters) {
   if (!stranger) return;
   Message hello;
   std::vector<Fd> descriptors;
-  const Socket::Result result = stranger.receive(hello.bytes(), descriptors);
+  const Socket::Result result = stranger->receive(hello.bytes(), descriptors);
   if (result == Socket::Result::kAgain) return;
   if (result == Socket::Result::kClosed || hello.magic != kMagic) {
     stranger = {};
@@ -212,14 +252,14 @@ void Meeting::hear(int rank, std::vector<Letter>& letters) {
   if (!members_[rank]) return;
   Message message;
   std::vector<Fd> descriptors;
-  const Socket::Result result = members_[rank].receive(message.bytes(), descriptors);
+  const Socket::Result result = members_[rank]->receive(message.bytes(), descriptors);
   if (result == Socket::Result::kDone) {
     message.rank = rank;
     file(message, std::move(descriptors), letters);
   } else if (result == Socket::Result::kClosed) {
     members_[rank] = {};
     heard_[rank] = true;
-    note(lost(name(rank)));
+    note(left_while_joining(name(rank)));
   }
 }
 
@@ -257,9 +297,10 @@ Failure Meeting::timeout() const {
 std::vector<Letter> Meeting::follow(const Letter& own, const std::optional<Failure>& refusal) {
   if (!met_) connect();
   if (refusal) {
-    send(socket_, message_of(blame(name(invitation_.rank), *refusal)), {});
+    send(*socket_, message_of(blame(name(invitation_.rank), *refusal)), {});
+    if (met_) shutdown(socket_->fd(), SHUT_WR);  // For rank 0's check().
   } else {
-    send(socket_, message_of(invitation_.rank, own), own.descriptors);
+    send(*socket_, message_of(invitation_.rank, own), own.descriptors);
   }
   std::vector<Letter> letters;
   try {
@@ -268,7 +309,7 @@ std::vector<Letter> Meeting::follow(const Letter& own, const std::optional<Failu
     const bool interrupted = failure.status() == TW_INTERRUPTED;
     const Message news =
         message_of(interrupted ? for_others(name(invitation_.rank), failure) : failure);
-    static_cast<void>(socket_.send(news.bytes(), {}));
+    static_cast<void>(socket_->send(news.bytes(), {}));
     throw;
   }
   return letters;
@@ -277,10 +318,11 @@ std::vector<Letter> Meeting::follow(const Letter& own, const std::optional<Failu
 void Meeting::connect() {
   // Tries less often as the wait grows, so that a rank 0 that is late costs next to nothing.
   const int64_t start = now_ns();
-  while (!socket_.connect(invitation_.job)) {
-    if (!wait({}, std::clamp((now_ns() - start) / 16, kRetryNs, kLongestSleepNs))) {
-      fail(TW_TIMEOUT, "timed out ({:g} s) waiting for rank {} to join", patience_.seconds(),
-           name(0));
+  while (!socket_->connect()) {
+    pollfd watched = socket_->awaited();
+    if (!wait({&watched, 1}, std::clamp((now_ns() - start) / 16, kRetryNs, kLongestSleepNs))) {
+      fail(TW_TIMEOUT, "timed out ({:g} s) waiting for rank {} to join{}", patience_.seconds(),
+           name(0), socket_->trouble());
     }
   }
 }
@@ -291,17 +333,17 @@ Letter Meeting::receive_letter() {
   for (bool overdue = false;;) {
     Message message;
     std::vector<Fd> descriptors;
-    const Socket::Result result = socket_.receive(message.bytes(), descriptors);
-    if (result == Socket::Result::kClosed) throw lost(name(0));
+    const Socket::Result result = socket_->receive(message.bytes(), descriptors);
+    if (result == Socket::Result::kClosed) throw left_while_joining(name(0));
     if (result == Socket::Result::kDone) {
       if (const auto fault = message.fault(descriptors.size(), name(invitation_.rank)))
         throw Failure(*fault);
       if (!overdue) return {message.body, std::move(descriptors)};
     }
-    pollfd watched{socket_.fd(), POLLIN, 0};
+    pollfd watched{socket_->fd(), POLLIN, 0};
     if (wait({&watched, 1})) continue;
     if (std::exchange(overdue, true)) throw Failure(late);
-    static_cast<void>(socket_.send(message_of(late).bytes(), {}));
+    static_cast<void>(socket_->send(message_of(late).bytes(), {}));
     deadline_ns_ = now_ns() + kLastWordNs;
   }
 }

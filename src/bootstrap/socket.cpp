@@ -66,29 +66,45 @@ void send_datagram(const std::string& name, std::string_view text) {
   } while (send(fd.get(), text.data(), text.size(), MSG_NOSIGNAL) < 0 && errno == EINTR);
 }
 
-Socket Socket::create() {
-  Socket result;
-  result.fd_ =
-      Fd::open("create a socket", [] { return socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0); });
-  return result;
+Failure left_while_joining(int rank) {
+  return {TW_PEER_LOST, fmt::format("rank {} left while the ranks were joining", rank), rank};
 }
 
-bool Socket::listen(const Digest& job) const {
-  if (with_address(bind, fd(), name_of(job)) == 0 && ::listen(fd(), SOMAXCONN) == 0) return true;
-  if (errno != EADDRINUSE) fail_errno("listen for the other ranks");
-  return false;
-}
-
-Socket Socket::accept() const {
-  Socket result;
-  result.fd_ = std::move(
+Fd Socket::accept_any() const {
+  Fd accepted = std::move(
       Fd::adopt([this](auto& fds) { fds[0] = accept4(fd(), nullptr, nullptr, kFlags); })[0]);
-  if (!result && errno != EAGAIN && errno != ECONNABORTED) fail_errno("accept another rank");
-  return result && result.peer_is_this_user() ? std::move(result) : Socket();
+  // Any other error is that of one caller, who has gone.
+  if (!accepted && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)) {
+    fail_errno("accept another rank");
+  }
+  return accepted;
 }
 
-bool Socket::connect(const Digest& job) const {
-  if (with_address(::connect, fd(), name_of(job)) != 0) {
+void Strangers::accept(Socket& listener, size_t expected) {
+  constexpr size_t kMostStrays = 64;
+  if (auto socket = listener.accept()) push_back(std::move(socket));
+  if (size() > expected + kMostStrays) erase(begin());
+}
+
+Fd UnixSocket::create() {
+  return Fd::open("create a socket", [] { return socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0); });
+}
+
+void UnixSocket::listen() {
+  if (with_address(bind, fd(), name_of(job_)) == 0 && ::listen(fd(), SOMAXCONN) == 0) return;
+  if (errno != EADDRINUSE) fail_errno("listen for the other ranks");
+  reject(
+      "another rank 0 is waiting under this job's name; ranks must differ, and so must the names "
+      "of jobs that run at once");
+}
+
+std::unique_ptr<Socket> UnixSocket::accept() {
+  auto socket = std::make_unique<UnixSocket>(job_, accept_any());
+  return socket->fd() >= 0 && socket->peer_is_this_user() ? std::move(socket) : nullptr;
+}
+
+bool UnixSocket::connect() {
+  if (with_address(::connect, fd(), name_of(job_)) != 0) {
     if (errno != ECONNREFUSED && errno != EAGAIN) fail_errno("connect to rank 0");
     return false;
   }
@@ -96,14 +112,14 @@ bool Socket::connect(const Digest& job) const {
   return true;
 }
 
-bool Socket::peer_is_this_user() const {
+bool UnixSocket::peer_is_this_user() const {
   ucred peer{};
   socklen_t length = sizeof(peer);
   return getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
 }
 
-Socket::Result Socket::send(std::span<const std::byte> message,
-                            std::span<const Fd> descriptors) const {
+Socket::Result UnixSocket::send(std::span<const std::byte> message,
+                                std::span<const Fd> descriptors) {
   Envelope envelope(message.data(), message.size());
   cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
   rights->cmsg_level = SOL_SOCKET;
@@ -119,7 +135,7 @@ Socket::Result Socket::send(std::span<const std::byte> message,
   return Result::kClosed;
 }
 
-Socket::Result Socket::receive(std::span<std::byte> message, std::vector<Fd>& descriptors) const {
+Socket::Result UnixSocket::receive(std::span<std::byte> message, std::vector<Fd>& descriptors) {
   std::ranges::fill(message, std::byte{});
   Envelope envelope(message.data(), message.size());
   ssize_t length = 0;

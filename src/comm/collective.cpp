@@ -7,6 +7,7 @@
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "comm/background.hpp"
+#include "comm/traffic.hpp"
 #include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/gather.hpp"
 
@@ -42,7 +43,7 @@ Failure verdict(const std::vector<Statement>& statements, int self) {
 }
 
 // The ranks whose notice of exchange `sequence` has not come.
-std::vector<int> absent_ranks(const shm::Link& link, uint64_t sequence) {
+std::vector<int> absent_ranks(const Link& link, uint64_t sequence) {
   std::vector<int> absent;
   for (uint32_t rank = 0; rank < link.size(); ++rank) {
     const auto* word = link.direct<uint64_t>(link.rank(), control::notice(rank, sequence));
@@ -89,11 +90,12 @@ Collective::Collective(Communicator& comm, Entering /*tag*/) : comm_(comm) {
 }
 
 Collective::~Collective() {
-  const shm::Link& link = comm_.link();
+  const Link& link = comm_.link();
   if (!comm_.health().broken()) {
-    // Relaxed: peers read it only after this rank's state word or its death, which order it.
+    // Release: pairs with the acquire in FarPeers::bid_farewell. Peers on this host read it only
+    // after this rank's state word or its death, which order it.
     __atomic_store_n(link.direct<uint64_t>(link.rank(), control::kFinished), sequence(),
-                     __ATOMIC_RELAXED);
+                     __ATOMIC_RELEASE);
   }
   comm_.in_collective_.store(false, std::memory_order_release);  // Pairs with the constructor.
 }
@@ -130,7 +132,7 @@ bool Collective::exchange(const kernels::Notice& notice, void* bodies) {
   if (comm_.gpu() != nullptr) return exchange_on_gpu(notice, bodies);
   kernels::Outcome outcome{};
   const kernels::GatherArgs args{notice, bodies, &outcome};
-  run<kernels::Gather<shm::Link>>(args, {args, comm_.link().size()}, {.cores = 1});
+  run<kernels::Gather<Link>>(args, {args, comm_.link().size()}, {.cores = 1});
   return outcome == kernels::Outcome::kDone;
 }
 
@@ -150,6 +152,16 @@ bool Collective::line_up() {
 
 void Collective::barrier() {
   static const Signature kSignature("barrier");
+  // A notice follows the puts to its own peer, but a third rank may look there too.
+  if (comm_.network() != nullptr && comm_.has_put_.exchange(false, std::memory_order_relaxed)) {
+    Wait wait(comm_, [](int /*peer*/, Health::Exit /*exit*/) { return true; });
+    try {
+      Traffic(comm_, wait).flush({0, comm_.link().size()});
+    } catch (const Failure& failure) {
+      if (comm_.health().broken()) throw;
+      throw comm_.health().fail(failure);
+    }
+  }
   agree(kSignature);
 }
 

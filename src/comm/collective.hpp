@@ -125,6 +125,7 @@ class Collective {
 
   void launch_agreed(const Signature& signature, const GpuLaunch& launch);
 
+  // Earlier puts have then landed, whoever their targets.
   void barrier();
 
   // Every rank's `own`, by rank.

@@ -13,7 +13,7 @@ namespace tilewire {
 namespace {
 
 // With a GPU, the host's arena carries no exchanges, and its sequence word counts line-ups.
-uint64_t* line_ups_of(const shm::Link& link, uint32_t rank) {
+uint64_t* line_ups_of(const Link& link, uint32_t rank) {
   return link.direct<uint64_t>(rank, kernels::control::kSequence);
 }
 
@@ -33,7 +33,7 @@ struct AwaitSiblings {
                : kernels::Step::kDone;
   }
 
-  const shm::Link& link;
+  const Link& link;
   std::span<const int> siblings;
   uint64_t count;
 };
@@ -51,7 +51,7 @@ bool scratch_is_near(const GpuLaunch& launch) {
 // Much of what a thread may do, such as freeing memory, waits for every kernel of the process. So
 // no rank launches before its siblings are about to, or returns before they have.
 void Collective::meet_siblings() {
-  const shm::Link& link = comm_.link();
+  const Link& link = comm_.link();
   uint64_t* own = line_ups_of(link, link.rank());
   const AwaitSiblings kernel{link, comm_.gpu()->siblings(), *own + 1};
   if (kernel.siblings.empty()) return;

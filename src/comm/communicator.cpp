@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "comm/background.hpp"
+#include "comm/traffic.hpp"
+#include "comm/wait.hpp"
 #include "devices/cpu/engine.hpp"
 #include "devices/sim/engine.hpp"
 #include "tilewire/kernels/control.hpp"
@@ -16,9 +18,10 @@ Communicator::Communicator(Parts parts)
       peer_mappings_(std::move(parts.peer_mappings)),
       arena_(std::move(parts.arena)),
       gpu_(std::move(parts.gpu)),
-      health_(link_, std::move(parts.own_lifeline), std::move(parts.lifelines), heritage_.settings,
+      network_(std::move(parts.network)),
+      health_(link_, std::move(parts.lifelines), heritage_.settings,
               gpu_ ? gpu_->record().departed : nullptr),
-      device_(heritage_.budget, link_.bell(link_.rank())),
+      device_(heritage_.budget, link_.bell(link_.rank()), network_.get()),
       sim_(heritage_.world ? simulate(parts.identity) : nullptr),
       copies_(*this,
               [this] -> std::unique_ptr<CopyEngine> {
@@ -63,6 +66,16 @@ void Communicator::check() {
 }
 
 void Communicator::abort() { health_.fail({TW_ABORTED, fmt::format("rank {} aborted", rank())}); }
+
+void Communicator::deliver() {
+  if (!network_ || health_.broken()) return;
+  Wait wait(*this, [](int /*peer*/, Health::Exit /*exit*/) { return false; });
+  try {
+    Traffic(*this, wait).flush({0, link_.size()});
+  } catch (const std::exception& error) {  // A peer that misses something will know.
+    Log(heritage_.settings.log, rank())(LogLevel::kInfo, "leaving anyway: {}", error.what());
+  }
+}
 
 void Communicator::require_host(const char* what) const {
   if (gpu_) fail(TW_UNSUPPORTED, "a CUDA communicator has no {}", what);

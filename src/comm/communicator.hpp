@@ -9,12 +9,14 @@
 #include <mutex>
 #include <vector>
 
-#include "base/network.hpp"
 #include "base/patience.hpp"
 #include "base/settings.hpp"
+#include "base/transport.hpp"
+#include "bootstrap/address.hpp"
 #include "comm/copies.hpp"
 #include "comm/gpu.hpp"
 #include "comm/health.hpp"
+#include "comm/link.hpp"
 #include "comm/queue_pairs.hpp"
 #include "comm/staging_area.hpp"
 #include "comm/topology.hpp"
@@ -22,7 +24,6 @@
 #include "devices/sim/device.hpp"
 #include "transports/shm/arena.hpp"
 #include "transports/shm/distance.hpp"
-#include "transports/shm/link.hpp"
 
 namespace tilewire {
 
@@ -34,17 +35,19 @@ struct Heritage {
   Patience patience;
   cpu::Budget budget;
   std::shared_ptr<sim::World> world;  // null unless the device is sim
+  Digest session{};                   // a secret of all the ranks'
+  Address address{};                  // this rank's, if there is a network
 };
 
 class Communicator {
  public:
   struct Parts {
     Heritage heritage;
-    shm::Link link;
+    Link link;
     std::vector<shm::Mapping> peer_mappings;
     std::shared_ptr<shm::Arena> arena;
-    Fd own_lifeline;
-    std::vector<Fd> lifelines;
+    std::unique_ptr<Transport> network;  // the link's
+    Health::Lifelines lifelines;
     uint64_t identity;  // equal on all ranks
     std::unique_ptr<Gpu> gpu;
     Topology topology;
@@ -58,10 +61,10 @@ class Communicator {
   [[nodiscard]] int rank() const { return static_cast<int>(link_.rank()); }
   [[nodiscard]] int size() const { return static_cast<int>(link_.size()); }
   [[nodiscard]] const Heritage& heritage() const { return heritage_; }
-  [[nodiscard]] const shm::Link& link() const { return link_; }
+  [[nodiscard]] const Link& link() const { return link_; }
   [[nodiscard]] const Topology& topology() const { return topology_; }
   // Null if this rank maps every peer's arena.
-  [[nodiscard]] Network* network() const { return network_.get(); }
+  [[nodiscard]] Transport* network() const { return network_.get(); }
   // In the memory of the device.
   [[nodiscard]] shm::Arena& arena() const { return gpu_ ? *gpu_->arena() : *arena_; }
   [[nodiscard]] Health& health() { return health_; }
@@ -80,6 +83,12 @@ class Communicator {
   // Fails if the communicator is broken, or a peer has died or given up.
   void check();
   void abort();
+
+  // For puts outside the library's own kernels, which the next barrier must see to have landed.
+  // Relaxed, here and in Collective::barrier: the caller orders its put and its barrier.
+  void note_puts() { has_put_.store(true, std::memory_order_relaxed); }
+  // Ahead of leaving: gives what is on its way to other hosts the time to land.
+  void deliver();
 
   // Fails on a GPU, where `what` is missing.
   void require_host(const char* what) const;
@@ -110,18 +119,19 @@ class Communicator {
 
   Heritage heritage_;
   Topology topology_;
-  shm::Link link_;
+  Link link_;
   std::vector<shm::Mapping> peer_mappings_;
   std::shared_ptr<shm::Arena> arena_;
   std::unique_ptr<Gpu> gpu_;
   QueuePairs queue_pairs_{*this};       // before the network, which may hold its loans
   std::array<StagingArea, 2> staging_;  // Outlives whatever sends from it.
-  std::unique_ptr<Network> network_;
+  std::unique_ptr<Transport> network_;
   Health health_;
   cpu::Device device_;
   std::unique_ptr<sim::Device> sim_;
   shm::Distance distance_;
   std::atomic<bool> in_collective_{false};
+  std::atomic<bool> has_put_{false};
 
   std::mutex retired_mutex_;
   std::vector<Retired> retired_;

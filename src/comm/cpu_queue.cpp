@@ -1,7 +1,7 @@
 #include "comm/cpu_queue.hpp"
 
+#include "comm/link.hpp"
 #include "devices/cpu/core.hpp"
-#include "transports/shm/link.hpp"
 
 namespace tilewire {
 

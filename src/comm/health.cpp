@@ -1,6 +1,7 @@
 #include "comm/health.hpp"
 
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +18,11 @@ namespace {
 // A state word is 0, kClosed, or the status that broke the communicator and the rank it came from.
 constexpr uint64_t kClosed = UINT64_MAX;
 
+// Among the watched descriptors, which otherwise go by rank.
+constexpr uint32_t kAlarm = UINT32_MAX;
+// A connection fails when its peer departs, so the lifeline gets this long to tell of that.
+constexpr int kFaultGraceMs = 2000;
+
 uint64_t state_word(tw_status status, int origin) {
   return (static_cast<uint64_t>(origin) << 32) | static_cast<uint32_t>(status);
 }
@@ -32,11 +38,11 @@ Failure lost(int rank, const char* how) {
 
 }  // namespace
 
-Health::Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings,
-               uint8_t* flags)
+Health::Health(const Link& link, Lifelines lifelines, Settings settings, uint8_t* flags)
     : link_(link),
-      own_lifeline_(std::move(own_lifeline)),
-      lifelines_(std::move(lifelines)),
+      own_lifeline_(std::move(lifelines.own)),
+      lifelines_(std::move(lifelines.near)),
+      far_(link, std::move(lifelines.far)),
       settings_(std::move(settings)),
       log_(settings_.log, static_cast<int>(link.rank())),
       flags_(flags) {
@@ -44,10 +50,9 @@ Health::Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines
   departed_.reserve(link.size());
   events_ = Fd::open("watch the peers", [] { return epoll_create1(EPOLL_CLOEXEC); });
   for (uint32_t rank = 0; rank < link.size(); ++rank) {
-    epoll_event event{.events = EPOLLIN | EPOLLONESHOT, .data = {.u32 = rank}};
-    if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, lifelines_[rank].get(), &event) != 0)
-      fail_errno("watch the peers");
+    watch(link.maps(rank) ? lifelines_[rank].get() : far_.fd(rank), rank, EPOLL_CTL_ADD);
   }
+  if (link.network() != nullptr) watch(link.network()->alarm(), kAlarm, EPOLL_CTL_ADD);
   watcher_ = start_thread("tilewire-watch", [this] { watch(); });
 }
 
@@ -56,13 +61,49 @@ Health::~Health() {
   if (watcher_.joinable()) watcher_.join();
 }
 
+// For one event.
+void Health::watch(int fd, uint32_t name, int operation) const {
+  epoll_event event{.events = EPOLLIN | EPOLLONESHOT, .data = {.u32 = name}};
+  if (epoll_ctl(events_.get(), operation, fd, &event) != 0) fail_errno("watch the peers");
+}
+
 // Ends on the byte in this rank's own lifeline: after that, no news of peers changes anything.
 void Health::watch() {
-  for (;;) {
+  for (int patience_ms = -1;;) {
     epoll_event event{};
-    if (epoll_wait(events_.get(), &event, 1, -1) < 0 && errno == EINTR) continue;
-    if (event.events == 0 || event.data.u32 == link_.rank()) return;
-    note_departure(static_cast<int>(event.data.u32));
+    const int events = epoll_wait(events_.get(), &event, 1, patience_ms);
+    if (events < 0 && errno == EINTR) continue;
+    const uint32_t name = event.data.u32;
+    if (events < 0 || (events != 0 && name == link_.rank())) return;
+    try {
+      if (events == 0) {
+        patience_ms = -1;
+        look_for_faults();
+      } else if (name == kAlarm) {
+        eventfd_t count = 0;
+        eventfd_read(link_.network()->alarm(), &count);
+        watch(link_.network()->alarm(), kAlarm, EPOLL_CTL_MOD);
+        patience_ms = kFaultGraceMs;
+      } else if (link_.maps(name) || far_.hear(name)) {
+        note_departure(static_cast<int>(name));
+      } else {
+        watch(far_.fd(name), name, EPOLL_CTL_MOD);
+      }
+    } catch (const std::exception&) {
+      fail(Failure::current());
+    }
+  }
+}
+
+void Health::look_for_faults() {
+  const Transport& network = *link_.network();
+  for (uint32_t peer = 0; peer < link_.size(); ++peer) {
+    if (link_.maps(peer) || network.dropped(peer)) continue;
+    if (const std::string fault = network.fault(peer); !fault.empty()) {
+      const std::string how =
+          fmt::format("its connection with rank {} has failed ({})", link_.rank(), fault);
+      fail(lost(static_cast<int>(peer), how.c_str()));
+    }
   }
 }
 
@@ -99,8 +140,11 @@ bool Health::alone() const {
 
 std::optional<Failure> Health::blame(const Matters& matters) const {
   const auto how_lost = [this](int rank) {
-    return lost(rank, state_of(rank) == kClosed ? "it closed the communicator before doing its part"
-                                                : "its process ended");
+    if (state_of(rank) == kClosed) {
+      return lost(rank, "it closed the communicator before doing its part");
+    }
+    return lost(rank, link_.network() == nullptr ? "its process ended"
+                                                 : "its process ended, or it cannot be reached");
   };
   std::unique_lock lock(mutex_);
   const std::vector<int> departed = departed_;
@@ -150,7 +194,9 @@ Failure Health::fail_for_peer(const Failure& cause) {
   return fail(cause);
 }
 
-void Health::leave() { announce({TW_ABORTED, "the communicator was closed"}, kClosed); }
+void Health::leave(Exit exit) {
+  announce({TW_ABORTED, "the communicator was closed"}, exit == Exit::kClosed ? kClosed : 0);
+}
 
 void Health::announce(const Failure& cause, uint64_t state) {
   const std::scoped_lock lock(mutex_);
@@ -159,6 +205,8 @@ void Health::announce(const Failure& cause, uint64_t state) {
   // Release: pairs with the acquire in state_of.
   __atomic_store_n(link_.direct<uint64_t>(link_.rank(), kernels::control::kState), state,
                    __ATOMIC_RELEASE);
+  // Before any call can see the failure and free what the network is reading or writing.
+  far_.bid_farewell(state);
   broken_.store(true, std::memory_order_relaxed);
   flag(link_.rank());
   // Also keeps the state ahead of whatever the caller writes next. Pairs with finish_loads in

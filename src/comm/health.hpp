@@ -12,23 +12,30 @@
 #include "base/fork.hpp"
 #include "base/log.hpp"
 #include "base/settings.hpp"
-#include "transports/shm/link.hpp"
+#include "comm/far_peers.hpp"
+#include "comm/link.hpp"
 
 namespace tilewire {
 
 // Each rank holds the write end of a pipe, its lifeline, and every peer watches the read end. A
 // rank that gives up or leaves sets its state word and then writes a byte; the kernel closes the
-// pipe of one that dies. A rank that is merely slow or stopped does neither.
+// pipe of one that dies. A rank that is merely slow or stopped does neither. A peer on another
+// host has a connection instead: see FarPeers.
 class Health {
  public:
   // What a peer that is no longer taking part did.
   enum class Exit : uint8_t { kDied, kClosed, kGaveUp };
   using Matters = std::function<bool(int peer, Exit exit)>;
 
-  // `lifelines` are the read ends, by rank. `flags`, unless null, has a byte for each rank that is
-  // set when it departs, for a device to read.
-  Health(const shm::Link& link, Fd own_lifeline, std::vector<Fd> lifelines, Settings settings,
-         uint8_t* flags);
+  struct Lifelines {
+    Fd own;
+    std::vector<Fd> near;                      // the read ends, by rank
+    std::vector<std::unique_ptr<Socket>> far;  // by rank
+  };
+
+  // `flags`, unless null, has a byte for each rank that is set when it departs, for a device to
+  // read.
+  Health(const Link& link, Lifelines lifelines, Settings settings, uint8_t* flags);
   Health(const Health&) = delete;
   Health& operator=(const Health&) = delete;
   ~Health();
@@ -57,8 +64,9 @@ class Health {
   // Throws if the communicator is broken, or if a departure that `matters` breaks it now.
   void check(const Matters& matters);
 
-  // Tells the peers that this rank has left, and ends its waits.
-  void leave();
+  // Tells the peers that this rank has left, and ends its waits. kDied is for a process that is
+  // exiting.
+  void leave(Exit exit = Exit::kClosed);
 
   // Whether every peer has departed.
   [[nodiscard]] bool alone() const;
@@ -67,12 +75,15 @@ class Health {
   void announce(const Failure& cause, uint64_t state);
   [[nodiscard]] uint64_t state_of(int rank) const;
   void watch();
+  void watch(int fd, uint32_t name, int operation) const;
+  void look_for_faults();
   void flag(uint32_t rank) const;
   void note_departure(int peer);
 
-  shm::Link link_;
+  Link link_;
   Fd own_lifeline_;
   std::vector<Fd> lifelines_;
+  FarPeers far_;
   Fd events_;
   Settings settings_;
   Log log_;

@@ -34,14 +34,33 @@ class CpuServices final : public host::Services {
   cpu::Core& core_;
 };
 
-void wake(const kernels::DirectLink& link, kernels::Range peers) {
-  shm::Link(link).wake(link, peers);
-}
+class NetworkServices final : public host::NetworkServices {
+ public:
+  explicit NetworkServices(Transport* network) : network_(network) {}
+
+  [[nodiscard]] bool reaches(uint32_t peer) const override { return network_->reaches(peer); }
+  void put(uint32_t peer, size_t offset, const void* source, size_t bytes) override {
+    network_->put(peer, offset, source, bytes);
+  }
+  void signal(uint32_t peer, size_t offset, uint64_t value) override {
+    network_->signal(peer, offset, value);
+  }
+  void mark(uint32_t peer, size_t offset, uint64_t value) override {
+    network_->mark(peer, offset, value);
+  }
+
+ private:
+  Transport* network_;
+};
+
+void wake(const kernels::DirectLink& link, kernels::Range peers) { Link(link).wake(link, peers); }
 
 // The caller's state lies at the start of each core's scratch.
 class Adapter {
  public:
-  using Args = UserKernel;
+  struct Args : UserKernel {
+    NetworkServices* network;  // null on one host
+  };
 
   struct Layout {
     Layout(const Args& args, uint32_t /*ranks*/)
@@ -53,22 +72,32 @@ class Adapter {
   };
 
   template <class Core>
-  Adapter(Core& core, const shm::Link& link, const Args& args, void* shared)
+  Adapter(Core& core, const Link& link, const Args& args, void* shared)
       : args_(args),
+        network_(link.network()),
         state_(core.scratch()),
         context_{{core.index(), core.count(), kernels::at<char>(state_, state_bytes(args))},
-                 {link, wake},
+                 {link, args.network, wake},
                  shared,
                  nullptr,
                  nullptr} {}
 
   kernels::Step step(cpu::Core& core) {
+    // A put never waits, so it is between steps that the network holds a kernel back.
+    if (network_ != nullptr) {
+      const size_t before = std::exchange(backlog_, network_->backlog());
+      if (backlog_ > kMostBacklogBytes) {
+        return backlog_ < before ? kernels::Step::kAdvanced : kernels::Step::kBlocked;
+      }
+    }
     CpuServices services(core);
     return step(&services, nullptr);
   }
   kernels::Step step(sim::Core& core) { return step(nullptr, &core.server()); }
 
  private:
+  static constexpr size_t kMostBacklogBytes = 4 * Transport::kAmpleBytes;
+
   static size_t state_bytes(const Args& args) { return round_up(args.state_bytes, kLineBytes); }
 
   kernels::Step step(host::Services* cpu, host::SimServices* sim) {
@@ -80,6 +109,8 @@ class Adapter {
   }
 
   const Args& args_;
+  Transport* network_;
+  size_t backlog_ = 0;
   void* state_;
   tw_core context_;
   bool started_ = false;
@@ -101,7 +132,11 @@ void launch(Collective& call, const UserKernel& kernel) {
                                    round_up(kernel.shared_bytes, kLineBytes)});
     return;
   }
-  call.launch_agreed<Adapter>(signature, kernel, {.cores = kernel.cores});
+  Communicator& comm = call.comm();
+  NetworkServices network(comm.network());
+  comm.note_puts();
+  call.launch_agreed<Adapter>(signature, {kernel, comm.network() != nullptr ? &network : nullptr},
+                              {.cores = kernel.cores});
 }
 
 }  // namespace tilewire

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "comm/gpu_wait.hpp"
+#include "comm/traffic.hpp"
 #include "comm/wait.hpp"
 #include "devices/cpu/core.hpp"
 
@@ -13,11 +14,22 @@ namespace {
 
 constexpr int kMaxSignals = 1024;
 
+// A peer that closed has left its part in place, so that alone fails nothing.
+Health::Matters dooms_transfer(int peer) {
+  return [peer](int other, Health::Exit exit) {
+    return exit == Health::Exit::kGaveUp || (other == peer && exit == Health::Exit::kDied);
+  };
+}
+
+bool is_empty(const void* local, size_t bytes) {
+  if (bytes != 0 && local == nullptr) reject("the local address is NULL");
+  return bytes == 0;
+}
+
 // Between the caller's memory at `local` and a window. A rank may copy within its own part.
 void transfer(Communicator& comm, const void* local, void* target, const void* source,
               size_t bytes) {
-  if (bytes == 0) return;
-  if (local == nullptr) reject("the local address is NULL");
+  if (is_empty(local, bytes)) return;
   Gpu* gpu = comm.gpu();
   if (gpu == nullptr) {
     std::memmove(target, source, bytes);
@@ -132,22 +144,24 @@ void Window::check_signal(int signal) const {
   }
 }
 
-// A peer that closed has left its part in place, so that alone fails nothing.
 std::shared_ptr<Communicator> Window::reach(int peer) const {
   check_peer(peer);
   std::shared_ptr<Communicator> comm = open_comm();
-  comm->health().check([peer](int other, Health::Exit exit) {
-    return exit == Health::Exit::kGaveUp || (other == peer && exit == Health::Exit::kDied);
-  });
+  comm->health().check(dooms_transfer(peer));
   return comm;
 }
 
-char* Window::locate(Communicator& comm, int peer, size_t offset, size_t bytes) const {
+// In the peer's arena.
+size_t Window::place(int peer, size_t offset, size_t bytes) const {
   if (offset > bytes_ || bytes > bytes_ - offset) {
     reject("{} bytes at offset {} do not fit in a window of {} bytes", bytes, offset, bytes_);
   }
+  return offsets_[peer] + layout_.data() + offset;
+}
+
+char* Window::locate(Communicator& comm, int peer, size_t offset, size_t bytes) const {
   const kernels::DirectLink& link = comm.gpu() != nullptr ? comm.gpu()->link() : comm.link();
-  return link.direct(peer, offsets_[peer] + layout_.data() + offset);
+  return link.direct(peer, place(peer, offset, bytes));
 }
 
 char* Window::address(const Communicator& user, int peer, size_t offset, size_t bytes) const {
@@ -158,12 +172,25 @@ char* Window::address(const Communicator& user, int peer, size_t offset, size_t 
 
 void Window::put(int peer, size_t offset, const void* source, size_t bytes) {
   const auto comm = reach(peer);
-  transfer(*comm, source, locate(*comm, peer, offset, bytes), source, bytes);
+  if (comm->link().maps(peer)) {
+    transfer(*comm, source, locate(*comm, peer, offset, bytes), source, bytes);
+  } else if (const size_t where = place(peer, offset, bytes); !is_empty(source, bytes)) {
+    Wait wait(*comm, dooms_transfer(peer));
+    Traffic(*comm, wait).put(peer, where, source, bytes);
+  }
 }
 
 void Window::get(int peer, size_t offset, void* target, size_t bytes) {
   const auto comm = reach(peer);
-  transfer(*comm, target, target, locate(*comm, peer, offset, bytes), bytes);
+  if (comm->link().maps(peer)) {
+    transfer(*comm, target, target, locate(*comm, peer, offset, bytes), bytes);
+  } else if (const size_t where = place(peer, offset, bytes); !is_empty(target, bytes)) {
+    // No answer comes from a peer that has closed.
+    Wait wait(*comm, [peer](int other, Health::Exit exit) {
+      return exit == Health::Exit::kGaveUp || other == peer;
+    });
+    Traffic(*comm, wait).get(peer, where, target, bytes);
+  }
 }
 
 void Window::signal(int peer, int signal) {
@@ -188,8 +215,7 @@ void Window::raise(Communicator& comm, uint32_t peer, uint32_t signal) {
   kernels::Window(comm.link(), view()).signal(core, peer, signal);
 }
 
-kernels::Window<shm::Link> Window::for_signal(const Communicator& user, int peer,
-                                              int signal) const {
+kernels::Window<Link> Window::for_signal(const Communicator& user, int peer, int signal) const {
   check_peer(peer);
   check_signal(signal);
   if (open_comm().get() != &user) reject("the window belongs to another communicator");
@@ -212,7 +238,7 @@ uint64_t Window::wait(int peer, int signal, uint64_t count, int64_t timeout_ns) 
   });
   const auto first = static_cast<uint32_t>(any ? 0 : peer);
   Counters counters{comm->gpu()};
-  const shm::Link link(counters.gpu != nullptr ? counters.gpu->link() : comm->link());
+  const Link link(counters.gpu != nullptr ? counters.gpu->link() : comm->link());
   kernels::AwaitSignals kernel(kernels::Window(link, {offsets_.data(), start_, layout_.signals}),
                                {first, any ? layout_.ranks : first + 1}, signal, count);
   const auto arrived = [&] { return kernel.step(counters) == kernels::Step::kDone; };

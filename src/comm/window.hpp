@@ -31,7 +31,8 @@ class Window {
     return {offsets, start_, layout_.signals};
   }
 
-  // Where `bytes` at `offset` of `peer`'s part lie, for a copy of `user`'s. Fails as put does.
+  // Where `bytes` at `offset` of `peer`'s part lie, for a copy of `user`'s. Fails as put does. If
+  // the peer is on another host, the address only serves to compare.
   [[nodiscard]] char* address(const Communicator& user, int peer, size_t offset,
                               size_t bytes) const;
 
@@ -41,8 +42,8 @@ class Window {
   void put_signal(int peer, size_t offset, const void* source, size_t bytes, int signal);
   uint64_t wait(int peer, int signal, uint64_t count, int64_t timeout_ns);
   // For a task of `user`'s that waits for `signal` from `peer` by itself. Checks all three.
-  [[nodiscard]] kernels::Window<shm::Link> for_signal(const Communicator& user, int peer,
-                                                      int signal) const;
+  [[nodiscard]] kernels::Window<Link> for_signal(const Communicator& user, int peer,
+                                                 int signal) const;
 
  private:
   // The last counter is not the caller's: it says that its writer has destroyed the window.
@@ -52,6 +53,7 @@ class Window {
   [[nodiscard]] std::shared_ptr<Communicator> reach(int peer) const;
   void check_peer(int peer) const;
   void check_signal(int signal) const;
+  [[nodiscard]] size_t place(int peer, size_t offset, size_t bytes) const;
   [[nodiscard]] char* locate(Communicator& comm, int peer, size_t offset, size_t bytes) const;
   void clear(Communicator& comm);
   void raise(Communicator& comm, uint32_t peer, uint32_t signal);

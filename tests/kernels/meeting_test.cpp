@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <deque>
 #include <future>
 
 namespace tilewire {
@@ -14,8 +15,8 @@ class MeetingTest : public testing::Test {
   MeetingTest() : host_({0, 2, job_}, kPatience, {}) {}
 
   void call_with(std::span<const uint32_t> words) {
-    const Socket& socket = callers_.emplace_back(Socket::create());
-    ASSERT_TRUE(socket.connect(job_));
+    Socket& socket = callers_.emplace_back(job_);
+    ASSERT_TRUE(socket.connect());
     if (!words.empty()) static_cast<void>(socket.send(std::as_bytes(words), {}));
   }
 
@@ -35,7 +36,7 @@ class MeetingTest : public testing::Test {
 
   Digest job_ = random_digest();
   Meeting host_;
-  std::vector<Socket> callers_;
+  std::deque<UnixSocket> callers_;
 };
 
 TEST_F(MeetingTest, IgnoresSilenceAndJunk) {

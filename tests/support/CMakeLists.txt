@@ -1,7 +1,7 @@
 # An object library, so that the linker keeps its main and its malloc.
 add_library(tilewire_test_support OBJECT
-  allocations.cpp array.cpp exchange.cpp floats.cpp job.cpp main.cpp noise.cpp reference.cpp
-  sim.cpp system.cpp tripwire.cpp)
+  allocations.cpp array.cpp exchange.cpp floats.cpp hosts.cpp job.cpp main.cpp noise.cpp
+  reference.cpp sim.cpp system.cpp tripwire.cpp)
 target_include_directories(tilewire_test_support PUBLIC ..)
 target_link_libraries(tilewire_test_support PUBLIC tilewire::tilewire GTest::gtest fmt::fmt)
 target_compile_options(tilewire_test_support PRIVATE -O2 -ffp-contract=off)

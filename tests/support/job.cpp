@@ -53,7 +53,9 @@ void die() {
 Job::Job(int size, const JobOptions& options, const Body& body)
     : deadline_(Clock::now() + options.deadline) {
   const std::array ids{unique_id(), unique_id(), unique_id()};
+  if (!options.hosts.of_rank.empty()) cluster_.emplace(options.hosts);
   const auto play_rank = [&](int rank) {
+    if (cluster_) cluster_->enter(rank);
     play({.rank = rank, .size = size, .ids = ids, .arrivals = &*arrivals_}, body, options);
   };
   if (options.threads) {

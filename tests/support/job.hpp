@@ -9,9 +9,11 @@
 #include <chrono>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "support/hosts.hpp"
 #include "support/system.hpp"
 #include "tilewire.hpp"
 
@@ -59,6 +61,7 @@ struct JobOptions {
   std::chrono::milliseconds timeout = 60s;
   std::chrono::milliseconds deadline = full() ? 900s : 120s;  // Beyond this, the job hangs.
   std::map<std::string, std::string> environment{};
+  Hosts hosts{};  // None: all ranks share this host. Not for `threads`.
 };
 
 class Job {
@@ -76,6 +79,9 @@ class Job {
   // SIGKILL, which then does not count as that rank's failure.
   void kill(int rank);
 
+  // For a job with `hosts`.
+  [[nodiscard]] const Cluster& cluster() const { return *cluster_; }
+
   // Waits for the ranks. Empty if all went well; otherwise each failed assertion, exception, crash,
   // sanitizer report and hang, under the name of its rank.
   [[nodiscard]] std::string failures();
@@ -91,6 +97,7 @@ class Job {
   void start(std::string name, const JobOptions& options, const std::function<void()>& main);
 
   Shared<std::atomic<int>> arrivals_;
+  std::optional<Cluster> cluster_;
   std::vector<Process> processes_;
   Clock::time_point deadline_;
 };

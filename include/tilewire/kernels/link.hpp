@@ -1,9 +1,12 @@
 // A *Link* reaches the ranks' arenas, this rank's included, by rank and offset:
 //
 //   rank(), size()
-//   direct(peer, offset)                 a pointer that the rank's cores can use
+//   maps(peer)                           false for a peer on another host
+//   direct(peer, offset)                 a pointer that the rank's cores can use, if it maps `peer`
 //   put(core, peer, offset, source, n)   copies bytes; `source` is free again after core.drain()
-//   signal(core, peer, offset, value)    sets a control word, after this core's earlier puts
+//   signal(core, peer, offset, value)    sets a control word, after this core's earlier puts to
+//   `peer`
+//                                        and to the ranks that it maps
 //   mark(core, peer, offset, value)      sets a word that the next signal to `peer` publishes
 //   wake(core, peers)                    follows signals, for peers that may be asleep
 #pragma once
@@ -21,6 +24,7 @@ class DirectLink {
 
   [[nodiscard]] TW_FN uint32_t rank() const { return rank_; }
   [[nodiscard]] TW_FN uint32_t size() const { return size_; }
+  [[nodiscard]] TW_FN static bool maps(uint32_t /*peer*/) { return true; }
 
   template <class T = char>
   [[nodiscard]] TW_FN TW_GLOBAL T* direct(uint32_t peer, size_t offset) const {

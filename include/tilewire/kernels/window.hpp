@@ -32,10 +32,10 @@ class Window {
   [[nodiscard]] TW_FN uint32_t rank() const { return link_.rank(); }
   [[nodiscard]] TW_FN uint32_t size() const { return link_.size(); }
 
-  // The start of `peer`'s part.
+  // The start of `peer`'s part; null if that is on another host.
   template <class T = char>
   [[nodiscard]] TW_FN TW_GLOBAL T* data(uint32_t peer) const {
-    return link_.template direct<T>(peer, data_offset(peer));
+    return link_.maps(peer) ? link_.template direct<T>(peer, data_offset(peer)) : nullptr;
   }
 
   // `source` is free again after core.drain().

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <vector>
 
 namespace tilewire::cpu {
+namespace {
 
-Budget Budget::of(std::span<const Allowance> ranks, size_t rank) {
+// For the ranks of one machine.
+Budget share_out(std::span<const Allowance> ranks, size_t rank) {
   machine::CoreSet in_use;
   for (const Allowance& allowance : ranks) in_use |= allowance.cores;
 
@@ -38,6 +41,23 @@ Budget Budget::of(std::span<const Allowance> ranks, size_t rank) {
       budget.cores = share;
       budget.throttled = share < shares[i];
     }
+  }
+  return budget;
+}
+
+}  // namespace
+
+Budget Budget::of(std::span<const Allowance> ranks, size_t rank) {
+  std::map<Digest, std::vector<Allowance>> machines;
+  size_t place = 0;
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    std::vector<Allowance>& mates = machines[ranks[i].machine];
+    if (i == rank) place = mates.size();
+    mates.push_back(ranks[i]);
+  }
+  Budget budget = share_out(machines.extract(ranks[rank].machine).mapped(), place);
+  for (const auto& [machine, others] : machines) {
+    budget.most_threads = std::max(budget.most_threads, share_out(others, 0).most_threads);
   }
   return budget;
 }

@@ -14,6 +14,7 @@ struct Allowance {
   machine::CoreSet cores;
   double quota = 0;      // in cores; 0 is none
   uint32_t threads = 0;  // asked for; 0 leaves it to the rank's share
+  Digest machine{};      // Only ranks with equal ones share cores.
 };
 
 // How far into a wait a thread spins, and then offers its core to others, before it sleeps.

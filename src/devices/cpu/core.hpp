@@ -14,6 +14,7 @@
 #include "base/float_mode.hpp"
 #include "base/patience.hpp"
 #include "base/supervisor.hpp"
+#include "base/transport.hpp"
 #include "devices/cpu/budget.hpp"
 #include "devices/cpu/rows.hpp"
 #include "tilewire/host/coherent.hpp"
@@ -28,6 +29,7 @@ struct Launch {
   Supervisor* supervisor = nullptr;
   int64_t timeout_ns = 0;
   Waiting waiting;
+  Transport* network = nullptr;
   bool stream = false;
   uint32_t cores = 1;
   // Of all workers at all barriers. An atomic add is fine here: it never leaves the process.
@@ -46,6 +48,9 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
   ~Core() {
     busy();
     drain();
+    if (Transport* network = this->network(); network != nullptr && network->backlog() != 0) {
+      network->hand_over();
+    }
   }
 
   [[nodiscard]] uint32_t index() const { return index_; }
@@ -105,13 +110,17 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
            (index_ == 0 && launch_.timed_out.load(std::memory_order_relaxed));
   }
 
-  // Spins, then offers the core to others, then sleeps.
+  // Spins, then offers the core to others, then sleeps. Until it sleeps, the leader drives the
+  // network, which saves waking a thread for each message.
   void idle(int64_t waited_ns) {
+    Transport* network = this->network();
+    if (network != nullptr && waited_ns < launch_.waiting.yield_ns && network->poll()) return;
     if (waited_ns < launch_.waiting.spin_ns) {
       hwy::Pause();
     } else if (waited_ns < launch_.waiting.yield_ns) {
       sched_yield();
     } else if (!std::exchange(listening_, true)) {
+      if (network != nullptr) network->hand_over();
       ticket_ = launch_.bell->listen();  // The caller polls once more before the sleep.
     } else {
       sleep(ticket_, launch_.timeout_ns - waited_ns);
@@ -122,6 +131,8 @@ class Core : public kernels::SerialOps, public host::CoherentOps {
   }
 
  private:
+  [[nodiscard]] Transport* network() const { return index_ == 0 ? launch_.network : nullptr; }
+
   void sleep(uint32_t ticket, int64_t left_ns) {
     // A wait for workers may outlast the timeout.
     ticket_ = launch_.bell->sleep(

@@ -24,7 +24,8 @@ struct Batch {
 
 class Device {
  public:
-  Device(const Budget& budget, Bell& bell) : budget_(budget), bell_(bell) {}
+  Device(const Budget& budget, Bell& bell, Transport* network = nullptr)
+      : budget_(budget), bell_(bell), network_(network) {}
 
   [[nodiscard]] const Budget& budget() const { return budget_; }
 
@@ -40,7 +41,7 @@ class Device {
 
   // The setting of a launch on the calling thread alone.
   [[nodiscard]] Launch solo(Supervisor& supervisor, int64_t timeout_ns) const {
-    return {&bell_, &supervisor, timeout_ns, budget_.waiting()};
+    return {&bell_, &supervisor, timeout_ns, budget_.waiting(), network_};
   }
 
   // Makes the memory that a launch needs.
@@ -129,6 +130,7 @@ class Device {
 
   Budget budget_;
   Bell& bell_;
+  Transport* network_;
   Team team_;
   std::vector<Line> workspace_;
 };

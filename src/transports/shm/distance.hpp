@@ -5,13 +5,13 @@
 
 #include "base/patience.hpp"
 #include "tilewire/kernels/control.hpp"
-#include "transports/shm/link.hpp"
+#include "tilewire/kernels/link.hpp"
 
 namespace tilewire::shm {
 
-// Whether half or more of the peers' caches are far from this rank's: on another die or socket. It
-// is measured, and again now and then, because a hypervisor hides the topology and moves cores
-// while a job runs.
+// Whether half or more of this host's other ranks have caches far from this rank's: on another die
+// or socket. It is measured, and again now and then, because a hypervisor hides the topology and
+// moves cores while a job runs.
 class Distance {
  public:
   [[nodiscard]] bool far() const { return votes_ > kMostVotes / 2; }
@@ -19,7 +19,7 @@ class Distance {
   // Collective: all ranks count the same calls. On some of them, each rank writes a line for each
   // peer, passes `barrier`, and times its read of the lines written for it. The barrier is one of
   // its own, because the rows of a batch would push the lines out of the cache.
-  template <class Barrier>
+  template <class Link, class Barrier>
   void count_call(const Link& link, Barrier barrier) {
     ++calls_;
     if (link.size() == 1 || (calls_ > kMostVotes && calls_ % kCallsPerSample != 0)) return;
@@ -29,14 +29,16 @@ class Distance {
     }
     barrier();
 
+    uint32_t peers = 0;
     uint32_t far_peers = 0;
     for (uint32_t peer = 0; peer < link.size(); ++peer) {
-      if (peer == link.rank()) continue;
+      if (peer == link.rank() || !link.maps(peer)) continue;
+      ++peers;
       // The second read hits, and so measures the clock.
       const int64_t miss_ns = time_read(probe(link, peer, link.rank()));
       if (miss_ns - time_read(probe(link, peer, link.rank())) > kFarNs) ++far_peers;
     }
-    votes_ = std::clamp(votes_ + (2 * far_peers >= link.size() - 1 ? 1 : -1), 0, kMostVotes);
+    votes_ = std::clamp(votes_ + (peers != 0 && 2 * far_peers >= peers ? 1 : -1), 0, kMostVotes);
   }
 
  private:
@@ -45,7 +47,7 @@ class Distance {
   static constexpr int kMostVotes = 5;
   static constexpr uint64_t kCallsPerSample = 16;
 
-  static uint64_t* probe(const Link& link, uint32_t writer, uint32_t reader) {
+  static uint64_t* probe(const kernels::DirectLink& link, uint32_t writer, uint32_t reader) {
     return link.direct<uint64_t>(writer, kernels::control::probe(link.size(), reader));
   }
 

@@ -76,8 +76,10 @@ std::vector<Mapping> map_segments(std::span<const int> segments, size_t bytes) {
   std::vector<Mapping> mappings;
   for (const int segment : segments) {
     char* data = mappings.emplace_back(rest.take_front(bytes)).data();
-    if (mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0) ==
-        MAP_FAILED) {
+    constexpr int kAccess = PROT_READ | PROT_WRITE;
+    if (segment < 0
+            ? mprotect(data, 1, kAccess) != 0
+            : mmap(data, bytes, kAccess, MAP_SHARED | MAP_FIXED, segment, 0) == MAP_FAILED) {
       fail_errno("map shared memory");
     }
     madvise(data, bytes, MADV_DONTDUMP);  // A core dump would fill in every hole.

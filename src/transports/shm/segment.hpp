@@ -48,7 +48,8 @@ size_t affordable_bytes(size_t wanted, size_t ranks);
 // A sparse file of `bytes` that can never shrink under those who map it.
 Fd create_segment(size_t bytes);
 
-// Maps the first `bytes` of each segment, side by side.
+// Maps the first `bytes` of each segment, side by side. In place of one that is -1 there is a
+// single page of private memory.
 std::vector<Mapping> map_segments(std::span<const int> segments, size_t bytes);
 
 // Backs whole chunks with pages, huge ones if possible, so that touching them cannot raise SIGBUS.

@@ -1,0 +1,36 @@
+// UCX, set up for active messages over RDMA devices and over TCP on one interface.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tilewire::ucx {
+
+template <auto Release>
+struct Releaser {
+  void operator()(auto* object) const { Release(object); }
+};
+template <class T, auto Release>
+using Owned = std::unique_ptr<T, Releaser<Release>>;
+
+// Fails with "UCX cannot <action>".
+void check(ucs_status_t status, std::string_view action);
+
+class Context {
+ public:
+  explicit Context(const std::string& interface);
+
+  [[nodiscard]] ucp_worker_h worker() const { return worker_.get(); }
+  [[nodiscard]] bool uses_rdma(ucp_ep_h endpoint) const;
+
+ private:
+  std::vector<std::string> rdma_devices_;
+  Owned<ucp_context, ucp_cleanup> context_;
+  Owned<ucp_worker, ucp_worker_destroy> worker_;
+};
+
+}  // namespace tilewire::ucx

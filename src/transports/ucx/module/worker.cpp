@@ -1,0 +1,568 @@
+// The Transport over one UCX worker. A mutex makes all threads one.
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "base/error.hpp"
+#include "base/patience.hpp"
+#include "base/thread.hpp"
+#include "transports/ucx/library.hpp"
+#include "transports/ucx/module/context.hpp"
+#include "transports/ucx/module/message.hpp"
+#include "transports/ucx/module/pool.hpp"
+#include "transports/ucx/module/receiver.hpp"
+
+namespace tilewire::ucx {
+namespace {
+
+constexpr unsigned kMessageId = 1;
+// While others poll, the thread looks this often whether they still do.
+constexpr int64_t kRestNs = kNsPerMs;
+// For UCX to cancel what is in flight.
+constexpr int64_t kCancelNs = 1000 * kNsPerMs;
+// More buffers than this, as a burst leaves them, go back to the system.
+constexpr size_t kMostSpareBuffers = 64;
+
+class AmWorker final : public Worker, Receiver::Owner {
+ public:
+  explicit AmWorker(const Options& options)
+      : options_(options), peers_(options.size), context_(options.interface) {
+    ucp_address_t* address = nullptr;
+    size_t bytes = 0;
+    check(ucp_worker_get_address(worker(), &address, &bytes), "give its address");
+    address_.assign_range(std::span(reinterpret_cast<const std::byte*>(address), bytes));
+    ucp_worker_release_address(worker(), address);
+    check(ucp_worker_get_efd(worker(), &events_), "give a descriptor to wait on");
+    alarm_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (alarm_ < 0) fail_errno("watch the network");
+  }
+  AmWorker(const AmWorker&) = delete;
+  AmWorker& operator=(const AmWorker&) = delete;
+  ~AmWorker() override {
+    halt();
+    close(alarm_);
+  }
+
+  [[nodiscard]] std::span<const std::byte> address() const override { return address_; }
+
+  void start(const Landing& landing, std::span<const std::vector<std::byte>> addresses) override {
+    bell_ = landing.bell;
+    receiver_ = std::make_unique<Receiver>(static_cast<Owner&>(*this), options_.key, landing,
+                                           options_.size);
+    ucp_am_handler_param_t handler{};
+    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                         UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+    handler.id = kMessageId;
+    handler.flags = UCP_AM_FLAG_WHOLE_MSG;
+    handler.cb = on_message;
+    handler.arg = this;
+    check(ucp_worker_set_am_recv_handler(worker(), &handler), "receive active messages");
+    for (uint32_t rank = 0; rank < options_.size; ++rank) {
+      if (addresses[rank].empty()) {
+        receiver_->close(rank);
+      } else {
+        connect(rank, addresses[rank]);
+      }
+    }
+    thread_ = start_thread("tilewire-net", [this] { serve(); });
+  }
+
+  [[nodiscard]] const char* name() const override { return rdma_ ? "ucx/rdma" : "ucx/tcp"; }
+  [[nodiscard]] bool reaches(uint32_t peer) const override { return peers_[peer].far; }
+
+  void lend(const Write& write, Lender& lender) override {
+    const std::scoped_lock lock(mutex_);
+    Peer& peer = peers_[write.peer];
+    Loan* loan = nullptr;
+    attempt(peer, [&] {
+      loan = &(loans_.take() = {&lender, 1});
+      size_t done = 0;
+      do {
+        send(peer);
+        const size_t bytes = std::min(write.bytes - done, kMostDataBytes);
+        Parcel& parcel = append(peer, {Verb::kPut, narrow(bytes), write.offset + done});
+        parcel.data = static_cast<const char*>(write.source) + done;
+        parcel.bytes = bytes;
+        parcel.loan = loan;
+        ++loan->pieces;
+        done += bytes;
+      } while (done < write.bytes);
+      if (write.word != kNoWord) append(peer, {Verb::kSignal, 0, write.word, write.value});
+      send(peer);
+    });
+    if (loan != nullptr) {
+      settle(*loan);
+    } else {
+      lender.take_back();
+    }
+    wake();
+  }
+
+  void put(uint32_t peer, size_t offset, const void* source, size_t bytes) override {
+    with(peer, [&](Peer& to) {
+      for (size_t done = 0; done < bytes; done += kMostDataBytes) {
+        pack(to, {Verb::kPut, narrow(std::min(bytes - done, kMostDataBytes)), offset + done},
+             static_cast<const char*>(source) + done);
+      }
+    });
+  }
+
+  void mark(uint32_t peer, size_t offset, uint64_t value) override {
+    with(peer, [&](Peer& to) { append(to, {Verb::kMark, 0, offset, value}); });
+  }
+
+  void signal(uint32_t peer, size_t offset, uint64_t value) override {
+    with(peer, [&](Peer& to) {
+      append(to, {Verb::kSignal, 0, offset, value});
+      send(to);
+    });
+  }
+
+  uint64_t get(uint32_t peer, size_t offset, void* target, size_t bytes) override {
+    uint64_t ticket = UINT64_MAX;
+    with(peer, [&](Peer& from) { ticket = ask(from, offset, static_cast<char*>(target), bytes); });
+    return ticket;
+  }
+
+  uint64_t confirm(uint32_t peer) override {
+    uint64_t ticket = UINT64_MAX;
+    with(peer, [&](Peer& to) {
+      ticket = to.sent == to.sent_at_ticket ? to.ticket : ask(to, 0, nullptr, 0);
+    });
+    return ticket;
+  }
+
+  [[nodiscard]] bool answered(uint32_t peer, uint64_t ticket) const override {
+    return receiver_->answers(peer) >= ticket;
+  }
+
+  void forget(uint32_t peer, const void* target, size_t bytes) override {
+    const std::scoped_lock lock(mutex_);
+    const auto* begin = static_cast<const char*>(target);
+    receiver_->forget(peer, begin, begin + bytes);
+  }
+
+  // Relaxed, as are all accesses to backlogs: they only pace the callers.
+  [[nodiscard]] size_t backlog(uint32_t peer) const override {
+    return peers_[peer].backlog.load(std::memory_order_relaxed);
+  }
+  [[nodiscard]] size_t backlog() const override { return backlog_.load(std::memory_order_relaxed); }
+
+  bool poll() override {
+    // Relaxed, as are all accesses to it: a stale value costs the thread one rest at most.
+    polled_.store(true, std::memory_order_relaxed);
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || !context_) return false;
+    rouse();  // Asleep on the descriptor, it would be woken for nothing by every message.
+    return ucp_worker_progress(worker()) != 0;
+  }
+
+  void hand_over() override {
+    polled_.store(false, std::memory_order_relaxed);
+    Bell::fence();
+    rest_.ring();
+  }
+
+  [[nodiscard]] uint64_t sent(uint32_t peer) const override {
+    const std::scoped_lock lock(mutex_);
+    return peers_[peer].sent;
+  }
+  [[nodiscard]] uint64_t received(uint32_t peer) const override {
+    return receiver_->received(peer);
+  }
+
+  [[nodiscard]] int alarm() const override { return alarm_; }
+  [[nodiscard]] std::string fault(uint32_t peer) const override {
+    const std::scoped_lock lock(mutex_);
+    return peers_[peer].fault == nullptr ? "" : peers_[peer].fault;
+  }
+
+  void drop(uint32_t peer) override {
+    const std::scoped_lock lock(mutex_);
+    disconnect(peers_[peer]);
+    rouse();
+  }
+  [[nodiscard]] bool dropped(uint32_t peer) const override {
+    // Acquire: pairs with the release in disconnect, which follows the peer's last answer.
+    return peers_[peer].dropped.load(std::memory_order_acquire);
+  }
+
+  void halt() override {
+    std::unique_lock lock(mutex_);
+    if (halting_.exchange(true)) return;
+    rouse();
+    lock.unlock();
+    hand_over();
+    if (thread_.joinable()) thread_.join();
+
+    lock.lock();
+    for (Peer& peer : peers_) disconnect(peer);
+    const auto closing = [](const Peer& peer) {
+      return peer.closing != nullptr && ucp_request_check_status(peer.closing) == UCS_INPROGRESS;
+    };
+    for (const int64_t end = now_ns() + kCancelNs;
+         (backlog() != 0 || std::ranges::any_of(peers_, closing)) && now_ns() < end;) {
+      ucp_worker_progress(worker());
+    }
+    for (Peer& peer : peers_) {
+      if (peer.closing != nullptr) ucp_request_free(peer.closing);
+    }
+    context_.reset();
+    for (Parcel& parcel : parcels_.all()) {
+      if (parcel.peer != nullptr) recycle(parcel);
+    }
+    wake();
+  }
+
+ private:
+  struct Parcel;
+
+  struct Peer {
+    AmWorker* worker = nullptr;
+    uint32_t rank = 0;
+    bool far = false;
+    bool rendezvous = false;
+    ucp_ep_h endpoint = nullptr;
+    void* closing = nullptr;      // UCX's request
+    const char* fault = nullptr;  // static
+    std::atomic<bool> dropped{false};
+    Parcel* open = nullptr;  // not sent yet
+    uint64_t messages = 0;   // the open one too
+    uint64_t sent = 0;       // of those, up to the last that was more than an answer
+    uint64_t ticket = 0;     // the latest
+    uint64_t sent_at_ticket = 0;
+    std::atomic<size_t> backlog{0};
+  };
+
+  struct Loan {
+    Lender* lender = nullptr;
+    size_t pieces = 0;
+  };
+
+  // A message, from when it is opened until UCX is done with it.
+  struct Parcel {
+    Peer* peer = nullptr;  // null while it is spare
+    Header header;
+    const char* data = nullptr;  // `buffer`, unless it is on loan
+    size_t bytes = 0;
+    Loan* loan = nullptr;
+    size_t backlog = 0;
+    std::unique_ptr<std::array<char, kMostDataBytes>> buffer;
+  };
+
+  static uint32_t narrow(size_t bytes) { return static_cast<uint32_t>(bytes); }
+
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): callers know that it has not halted
+  [[nodiscard]] ucp_worker_h worker() const { return context_->worker(); }
+
+  void connect(uint32_t rank, const std::vector<std::byte>& address) {
+    Peer& peer = peers_[rank];
+    peer.worker = this;
+    peer.rank = rank;
+    peer.far = true;
+    ucp_ep_params_t params{};
+    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    params.address = reinterpret_cast<const ucp_address_t*>(address.data());
+    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    params.err_handler = {on_error, &peer};
+    check(ucp_ep_create(worker(), &params, &peer.endpoint),
+          fmt::format("reach rank {} from {} (see TILEWIRE_INTERFACE)", rank, options_.interface));
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): as in worker()
+    const bool rdma = context_->uses_rdma(peer.endpoint);
+    peer.rendezvous = rdma || options_.rendezvous;
+    rdma_ &= rdma;
+  }
+
+  // The thread.
+  void serve() {
+    for (;;) {
+      std::unique_lock lock(mutex_, std::defer_lock);
+      if (polled_.exchange(false, std::memory_order_relaxed) && !halting_) {
+        static_cast<void>(rest_.sleep(rest_.listen(), kRestNs));
+        rest_.stop_listening();
+        continue;
+      }
+      lock.lock();
+      asleep_ = false;
+      if (halting_) return;
+      if (ucp_worker_progress(worker()) != 0) continue;
+      const ucs_status_t armed = ucp_worker_arm(worker());
+      if (armed == UCS_ERR_BUSY) continue;
+      asleep_ = true;
+      lock.unlock();
+      pollfd watched{events_, POLLIN, 0};
+      ::poll(&watched, 1, armed == UCS_OK ? -1 : 1);
+    }
+  }
+
+  template <class Work>
+  void with(uint32_t rank, Work work) {
+    const std::scoped_lock lock(mutex_);
+    attempt(peers_[rank], [&] { work(peers_[rank]); });
+  }
+
+  // ---- All below need the mutex, which UCX's callbacks inherit.
+
+  void rouse() {
+    if (std::exchange(asleep_, false) && context_) ucp_worker_signal(worker());
+  }
+
+  void wake() const {
+    if (bell_ == nullptr) return;
+    Bell::fence();
+    bell_->ring();
+  }
+
+  static bool usable(const Peer& peer) { return peer.endpoint != nullptr && peer.fault == nullptr; }
+
+  // Neither kernels nor UCX can take an exception.
+  template <class Work>
+  void attempt(Peer& peer, Work work) {
+    try {
+      if (usable(peer)) work();
+    } catch (const std::bad_alloc&) {
+      cut(peer, "there is no memory for its messages");
+    }
+  }
+
+  // What has come from the peer is still carried out, until it is dropped.
+  void cut(Peer& peer, const char* fault) {
+    if (peer.fault != nullptr) return;
+    peer.fault = fault;
+    discard(peer);
+    eventfd_write(alarm_, 1);
+  }
+
+  void discard(Peer& peer) {
+    if (peer.open != nullptr) recycle(*std::exchange(peer.open, nullptr));
+  }
+
+  void disconnect(Peer& peer) {
+    if (peer.endpoint == nullptr) return;
+    receiver_->close(peer.rank);
+    discard(peer);
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+    params.flags = UCP_EP_CLOSE_FLAG_FORCE;
+    void* request = ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &params);
+    if (UCS_PTR_IS_PTR(request)) peer.closing = request;
+    peer.dropped.store(true, std::memory_order_release);  // See dropped.
+  }
+
+  Parcel& append(Peer& peer, const Operation& operation) {
+    if (peer.open != nullptr && peer.open->header.count == peer.open->header.operations.size()) {
+      send(peer);
+    }
+    if (peer.open == nullptr) {
+      Parcel& fresh = parcels_.take();
+      fresh.peer = &peer;
+      fresh.header.key = options_.key;
+      fresh.header.source = options_.rank;
+      fresh.header.count = 0;
+      fresh.header.number = peer.messages++;
+      fresh.bytes = 0;
+      peer.open = &fresh;
+    }
+    if (operation.verb != Verb::kAnswer) peer.sent = peer.messages;
+    Header& header = peer.open->header;
+    header.operations[header.count++] = operation;
+    return *peer.open;
+  }
+
+  // Appends an operation with a copy of its payload.
+  void pack(Peer& peer, const Operation& operation, const char* payload) {
+    if (peer.open != nullptr && peer.open->bytes + operation.bytes > kMostDataBytes) send(peer);
+    Parcel* parcel = peer.open;
+    Operation* last = parcel ? &parcel->header.operations[parcel->header.count - 1] : nullptr;
+    if (last != nullptr && last->verb == Verb::kPut && operation.verb == Verb::kPut &&
+        last->offset + last->bytes == operation.offset) {
+      last->bytes += operation.bytes;
+    } else {
+      parcel = &append(peer, operation);
+    }
+    if (!parcel->buffer) {
+      parcel->buffer = std::make_unique_for_overwrite<std::array<char, kMostDataBytes>>();
+    }
+    parcel->data = parcel->buffer->data();
+    std::copy_n(payload, operation.bytes, parcel->buffer->data() + parcel->bytes);
+    parcel->bytes += operation.bytes;
+    if (parcel->bytes == kMostDataBytes) send(peer);
+  }
+
+  uint64_t ask(Peer& peer, size_t offset, char* target, size_t bytes) {
+    size_t done = 0;
+    do {
+      const size_t piece = std::min(bytes - done, kMostDataBytes);
+      peer.ticket = receiver_->expect(peer.rank, target + done, piece);
+      append(peer, {Verb::kGet, narrow(piece), offset + done});
+      done += piece;
+    } while (done < bytes);
+    peer.sent_at_ticket = peer.sent;
+    send(peer);
+    return peer.ticket;
+  }
+
+  // Sends the open parcel, if there is one.
+  void send(Peer& peer) {
+    if (!usable(peer)) discard(peer);
+    if (peer.open == nullptr) return;
+    Parcel& parcel = *std::exchange(peer.open, nullptr);
+    ucp_request_param_t params{};
+    params.op_attr_mask =
+        UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS;
+    params.cb.send = on_sent;
+    params.user_data = &parcel;
+    if (parcel.loan == nullptr || !peer.rendezvous) params.flags = UCP_AM_SEND_FLAG_EAGER;
+    void* request = ucp_am_send_nbx(peer.endpoint, kMessageId, &parcel.header,
+                                    parcel.header.bytes(), parcel.data, parcel.bytes, &params);
+    if (!UCS_PTR_IS_PTR(request)) {
+      finish(parcel, UCS_PTR_STATUS(request));
+      return;
+    }
+    parcel.backlog = sizeof(Parcel) + parcel.bytes;
+    peer.backlog.fetch_add(parcel.backlog, std::memory_order_relaxed);
+    backlog_.fetch_add(parcel.backlog, std::memory_order_relaxed);
+    rouse();
+  }
+
+  void finish(Parcel& parcel, ucs_status_t status) {
+    Peer& peer = *parcel.peer;
+    recycle(parcel);
+    if (status != UCS_OK) cut(peer, ucs_status_string(status));
+  }
+
+  void recycle(Parcel& parcel) {
+    if (const size_t bytes = std::exchange(parcel.backlog, 0); bytes != 0) {
+      parcel.peer->backlog.fetch_sub(bytes, std::memory_order_relaxed);
+      backlog_.fetch_sub(bytes, std::memory_order_relaxed);
+    }
+    if (parcel.loan != nullptr) settle(*std::exchange(parcel.loan, nullptr));
+    if (parcels_.spare() >= kMostSpareBuffers) parcel.buffer.reset();
+    parcel.peer = nullptr;
+    parcel.data = nullptr;
+    parcels_.give_back(parcel);
+  }
+
+  void settle(Loan& loan) {
+    if (--loan.pieces != 0) return;
+    loan.lender->take_back();
+    loans_.give_back(loan);
+  }
+
+  // ---- For the Receiver
+
+  // With a copy, since a later put may change the source.
+  void answer(uint32_t peer, const char* source, size_t bytes) override {
+    attempt(peers_[peer], [&] {
+      pack(peers_[peer], {Verb::kAnswer, narrow(bytes)}, source);
+      send(peers_[peer]);
+    });
+  }
+
+  void fetch(uint32_t peer, void* rendezvous, char* target, size_t bytes) override {
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+    params.cb.recv_am = on_fetched;
+    params.user_data = &peers_[peer];
+    void* request = ucp_am_recv_data_nbx(worker(), rendezvous, target, bytes, &params);
+    if (!UCS_PTR_IS_PTR(request)) end_fetch(peers_[peer], UCS_PTR_STATUS(request));
+  }
+
+  void end_fetch(Peer& peer, ucs_status_t status) {
+    if (status == UCS_OK) {
+      receiver_->fetched(peer.rank);
+    } else {
+      cut(peer, ucs_status_string(status));
+    }
+  }
+
+  void decline(void* rendezvous) override { ucp_am_data_release(worker(), rendezvous); }
+
+  void refuse(uint32_t peer) override {
+    receiver_->close(peer);
+    cut(peers_[peer], "it sent a message that is malformed or out of bounds");
+  }
+
+  // ---- UCX's callbacks
+
+  static ucs_status_t on_message(void* context, const void* header, size_t header_bytes, void* data,
+                                 size_t bytes, const ucp_am_recv_param_t* params) {
+    auto& self = *static_cast<AmWorker*>(context);
+    try {
+      const bool kept =
+          self.receiver_->receive({static_cast<const std::byte*>(header), header_bytes}, data,
+                                  bytes, (params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0);
+      return kept ? UCS_INPROGRESS : UCS_OK;
+    } catch (const std::bad_alloc&) {
+      for (Peer& peer : self.peers_) {
+        if (peer.far) self.cut(peer, "there is no memory for its messages");
+      }
+      return UCS_OK;
+    }
+  }
+
+  static void on_sent(void* request, ucs_status_t status, void* context) {
+    Parcel& parcel = *static_cast<Parcel*>(context);
+    AmWorker& self = *parcel.peer->worker;
+    ucp_request_free(request);
+    self.finish(parcel, status);
+    self.wake();
+  }
+
+  static void on_fetched(void* request, ucs_status_t status, size_t /*bytes*/, void* context) {
+    Peer& peer = *static_cast<Peer*>(context);
+    ucp_request_free(request);
+    peer.worker->end_fetch(peer, status);
+  }
+
+  static void on_error(void* context, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+    Peer& peer = *static_cast<Peer*>(context);
+    peer.worker->cut(peer, ucs_status_string(status));
+  }
+
+  Options options_;
+  std::vector<std::byte> address_;
+  int events_ = -1;  // UCX's
+  int alarm_ = -1;
+  Bell* bell_ = nullptr;
+  bool rdma_ = true;
+
+  mutable std::mutex mutex_;
+  std::vector<Peer> peers_;
+  std::unique_ptr<Receiver> receiver_;
+  Pool<Parcel> parcels_;
+  Pool<Loan> loans_;
+  std::optional<Context> context_;  // empty once halted
+  std::atomic<size_t> backlog_{0};
+
+  std::thread thread_;
+  Bell rest_;
+  std::atomic<bool> polled_{false};  // since the thread last looked
+  std::atomic<bool> halting_{false};
+  bool asleep_ = false;  // on `events_`
+};
+
+class Ucx final : public Library {
+ public:
+  [[nodiscard]] const char* version() const override { return ucp_get_version_string(); }
+  [[nodiscard]] std::unique_ptr<Worker> open(const Worker::Options& options) const override {
+    return std::make_unique<AmWorker>(options);
+  }
+};
+
+}  // namespace
+}  // namespace tilewire::ucx
+
+extern "C" [[gnu::visibility("default")]] void* tilewire_ucx_library(int version) {
+  using tilewire::ucx::Library;
+  static tilewire::ucx::Ucx library;
+  return version == Library::kVersion ? static_cast<Library*>(&library) : nullptr;
+}
