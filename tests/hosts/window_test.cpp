@@ -1,26 +1,45 @@
+// One-sided calls, copies and users' kernels between hosts.
+#include <thread>
+
+#include "sim/script.hpp"
+#include "support/allocations.hpp"
 #include "support/support.hpp"
+#include "tilewire/kernels/queue_pair.hpp"
+
 namespace tilewire::test {
-TEST(Smoke, All) {
-  for (const Hosts& hosts :
-       {Hosts::blocks({1, 1}), Hosts::blocks({4, 4}), Hosts::interleaved(3, 7)}) {
-    run_ranks(hosts.ranks(), {.timeout = 5s, .deadline = 20s, .hosts = hosts}, [](Rank& self) {
-      tw_window w;
-      const size_t n = 5 * kMiB;
-      EXPECT_OK(tw_window_create(self.comm.handle(), n, 1, &w));
-      std::vector<char> a(n, self.rank + 1), b(n);
-      const int peer = (self.rank + self.size / 2) % self.size;
-      EXPECT_OK(tw_put(w, peer, 0, a.data(), n));
-      self.comm.barrier();
-      EXPECT_OK(tw_get(w, peer, 0, b.data(), n));
-      EXPECT_TRUE(a == b);
-      self.comm.barrier();
-      tw_comm part;
-      EXPECT_OK(tw_split(self.comm.handle(), self.rank % 2, 0, &part));
-      EXPECT_OK(tw_barrier(part));
-      fprintf(f, "%d: %f us %f GB/s\n", self.size, us, 50.0 * n / ms_since(t) / 1e6);
-      fclose(f);
+namespace {
+
+void run_on(const Hosts& hosts, const Job::Body& body) {
+  run_ranks(hosts.ranks(), {.hosts = hosts}, body);
+}
+
+const Hosts kPair = Hosts::blocks({1, 1});
+
+TEST(FarWindow, CarriesAnyLengthBothWaysBetweenAllPairs) {
+  for (const Hosts& hosts : {Hosts::blocks({1, 2, 3}), Hosts::interleaved(2, 4)}) {
+    run_on(hosts, [&](Rank& self) {
+      constexpr size_t kLane = 3 * kMiB;
+      const Window window = self.comm.window(self.size * kLane);
+      for (const size_t bytes : {size_t{1}, 9 * kKiB + 3, 256 * kKiB, kLane - 7}) {
+        for (int peer = 0; peer < self.size; ++peer) {
+          const auto block = pattern(noise(bytes, self.rank, peer), bytes);
+          window.put_signal(peer, self.rank * kLane + 7, block.data(), bytes);
+        }
+        self.comm.barrier();
+        const int next = (self.rank + 1) % self.size;
+        std::vector<std::byte> read(bytes);
+        for (int source = 0; source < self.size; ++source) {
+          const size_t offset = source * kLane + 7;
+          EXPECT_TRUE(
+              has_pattern(window.data<char>() + offset, noise(bytes, source, self.rank), bytes));
+          window.get(next, offset, read.data(), bytes);
+          EXPECT_TRUE(has_pattern(read.data(), noise(bytes, source, next), bytes));
+        }
+        self.comm.barrier();
       }
-  });
+    });
+  }
 }
-}
+
+}  // namespace
 }  // namespace tilewire::test
