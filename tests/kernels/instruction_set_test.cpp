@@ -1,77 +1,17 @@
 // Every instruction set that this CPU has must give the bits that the definitions ask for.
-#include <gtest/gtest.h>
-#include <hwy/targets.h>
-
 #include <bit>
 #include <cmath>
-#include <cstring>
-#include <map>
 #include <random>
 #include <string>
 #include <vector>
 
-#include "devices/cpu/rows.hpp"
-#include "support/floats.hpp"
+#include "instruction_sets.hpp"
 
 namespace tilewire::test {
 namespace {
 
-void choose(int64_t target) {
-  hwy::SetSupportedTargetsForTest(target);
-  hwy::GetChosenTarget().Update(hwy::SupportedTargets());
-}
-
-// One of Highway's targets for each set of row operations.
-std::map<std::string, int64_t> instruction_sets() {
-  std::map<std::string, int64_t> sets;
-  for (int64_t rest = hwy::SupportedTargets() | HWY_STATIC_TARGET; rest != 0; rest &= rest - 1) {
-    choose(rest & -rest);
-    sets.emplace(cpu::instruction_set(), rest & -rest);
-  }
-  choose(0);
-  return sets;
-}
-
-class Row {
- public:
-  Row(tw_dtype dtype, size_t elements, size_t offset = 0)
-      : dtype_(dtype), offset_(offset), lines_((elements * width() / sizeof(Line)) + 3) {}
-
-  char* data() { return lines_[0].bytes + offset_; }
-  void set(size_t index, uint64_t bits) { std::memcpy(data() + (index * width()), &bits, width()); }
-  uint64_t bits(size_t index) {
-    uint64_t bits = 0;
-    std::memcpy(&bits, data() + (index * width()), width());
-    return bits;
-  }
-  float value(size_t index) { return static_cast<float>(decode(bits(index), dtype_)); }
-
-  // Whether element `index` is `expected`, rounded. Any NaN stands for any other.
-  bool holds(size_t index, float expected) {
-    return std::isnan(expected) ? std::isnan(value(index))
-                                : bits(index) == encode(expected, dtype_);
-  }
-
- private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-
-  [[nodiscard]] size_t width() const { return tw_dtype_size(dtype_); }
-
-  tw_dtype dtype_;
-  size_t offset_;
-  std::vector<Line> lines_;
-};
-
-class InstructionSet : public testing::TestWithParam<std::pair<const std::string, int64_t>> {
+class InstructionSet : public OnEachInstructionSet {
  protected:
-  void SetUp() override {
-    choose(GetParam().second);
-    ASSERT_EQ(cpu::instruction_set(), GetParam().first);
-  }
-  void TearDown() override { choose(0); }
-
   static void expect_conversion(Row& source, tw_dtype from, tw_dtype to, size_t elements) {
     Row target(to, elements);
     const tw_term term{source.data(), 1.0F, from};
@@ -168,8 +108,7 @@ TEST_P(InstructionSet, StreamsExactlyTheRowAtAnyAlignment) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, InstructionSet, testing::ValuesIn(instruction_sets()),
-                         [](const auto& test) { return test.param.first; });
+FOR_INSTRUCTION_SETS(InstructionSet);
 
 }  // namespace
 }  // namespace tilewire::test

@@ -59,6 +59,7 @@ TW_FN constexpr float limit(tw_dtype packed) { return has_float8(packed) ? 448.0
 inline constexpr uint32_t kLeastPeakBits = (127 - 117) << 23;
 inline constexpr uint32_t kMostPeakBits = kInfinityBits - 2;
 inline constexpr uint32_t kNanBits = 0x7FC00000;
+inline constexpr float kLargestHalf = 65504.0F;
 
 // Ascend's Q/D v3 multiplies in float16.
 TW_FN constexpr bool has_half_products(tw_dtype packed, tw_dtype dtype) {
@@ -76,7 +77,7 @@ TW_FN Scaling scaling(tw_dtype packed, tw_dtype dtype, uint32_t peak_bits) {
   if (peak_bits >= kInfinityBits) return {same_bits<float>(kNanBits), 0.0F};
   const auto peak = same_bits<float>(smaller(larger(peak_bits, kLeastPeakBits), kMostPeakBits));
   const float inverse = limit(packed) / peak;
-  const bool narrows = has_half_products(packed, dtype) && inverse <= 65504.0F;
+  const bool narrows = has_half_products(packed, dtype) && inverse <= kLargestHalf;
   return {peak / limit(packed), narrows ? from_float16(to_float16(inverse)) : inverse};
 }
 
@@ -125,14 +126,18 @@ TW_FN void write_group(TW_GLOBAL void* row, tw_dtype packed, const TW_GLOBAL voi
   }
 }
 
-// Adds element `index` of a packed term to `total`.
-TW_FN float add(float total, const tw_term& term, size_t elements, size_t index) {
+// What value `index` of a packed term is multiplied by.
+TW_FN float factor(const tw_term& term, size_t elements, size_t index) {
   const auto* row = static_cast<const TW_GLOBAL uint8_t*>(term.row);
   const size_t group = has_groups(term.dtype) ? index / kGroupElements : 0;
   const auto scale =
       read_unaligned<float>(row + packed_scales(term.dtype, elements) + (group * sizeof(float)));
-  return fmaf(decode(term.dtype, row[packed_values(term.dtype) + index]), scale * term.weight,
-              total);
+  return scale * term.weight;
+}
+
+TW_FN float add(float total, const tw_term& term, size_t elements, size_t index) {
+  const auto* values = static_cast<const TW_GLOBAL uint8_t*>(term.row) + packed_values(term.dtype);
+  return fmaf(decode(term.dtype, values[index]), factor(term, elements, index), total);
 }
 
 }  // namespace packing

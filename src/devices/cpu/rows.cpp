@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -13,9 +14,9 @@
 // Highway compiles the rest of this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "devices/cpu/rows.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
-#include <hwy/highway.h>
+
+#include "devices/cpu/vectors-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilewire::cpu::HWY_NAMESPACE {
@@ -23,21 +24,10 @@ namespace {
 
 using kernels::SerialOps;
 
-// Other targets lack a fused multiply-add or exact float16 conversions, and would give other bits.
-#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || (HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128)
+#ifdef TILEWIRE_VECTORS
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Floats = hn::ScalableTag<float>;
-using Words = hn::RebindToUnsigned<Floats>;
-using Halves = hn::Rebind<uint16_t, Floats>;
-using Float16s = hn::Rebind<hwy::float16_t, Floats>;
-using Float = hn::Vec<Floats>;
-using Word = hn::Vec<Words>;
-
-constexpr size_t kLanes = hn::MaxLanes(Floats());
-constexpr size_t kVectorBytes = kLanes * sizeof(float);
-constexpr size_t kLineBytes = kernels::kLineBytes;
+using Shorts = hn::Repartition<int16_t, Floats>;
+using Short = hn::Vec<Shorts>;
 
 // Vectors summed at once: enough to hide the latency of the multiply-add, and to fit in registers.
 constexpr size_t kBlockVectors = 8;
@@ -45,36 +35,6 @@ constexpr size_t kBlockElements = kBlockVectors * kLanes;
 
 // A sum reads more rows at once than the hardware's prefetchers follow.
 constexpr size_t kPrefetchBytes = 1024;
-
-constexpr size_t width(tw_dtype dtype) { return tw_dtype_size(dtype); }
-
-template <tw_dtype Type>
-HWY_INLINE Float load(const char* source) {
-  if constexpr (Type == TW_FLOAT32) {
-    return hn::LoadU(Floats(), reinterpret_cast<const float*>(source));
-  } else {
-    const auto bits = hn::LoadU(Halves(), reinterpret_cast<const uint16_t*>(source));
-    if constexpr (Type == TW_FLOAT16) {
-      return hn::PromoteTo(Floats(), hn::BitCast(Float16s(), bits));
-    } else {
-      return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), bits)));
-    }
-  }
-}
-
-template <tw_dtype Type>
-HWY_INLINE hn::Vec<Halves> narrow(Float value) {
-  if constexpr (Type == TW_FLOAT16) {
-    return hn::BitCast(Halves(), hn::DemoteTo(Float16s(), value));
-  } else {
-    // Highway's own conversion truncates in some releases. A NaN is kept from carrying over.
-    const Word bits = hn::BitCast(Words(), value);
-    const Word odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
-    const Word rounded = hn::Add(bits, hn::Add(odd, hn::Set(Words(), 0x7FFF)));
-    const Word kept = hn::IfThenElse(hn::RebindMask(Words(), hn::IsNaN(value)), bits, rounded);
-    return hn::TruncateTo(Halves(), hn::ShiftRight<16>(kept));
-  }
-}
 
 template <bool Stream>
 HWY_INLINE void put(Word bits, char* target) {
@@ -102,15 +62,65 @@ HWY_INLINE void accumulate(const tw_term& term, size_t index, Float (&totals)[Ve
   }
 }
 
-// Sums the `Vectors` vectors from element `index` on, and raises `peak` to their magnitudes.
-// `Ahead` prefetches further along the same rows.
-template <tw_dtype Type, size_t Vectors, bool Stream, bool Ahead = true>
-HWY_INLINE void sum_block(char* target, const tw_term* terms, size_t count, size_t index,
-                          Word& peak) {
+// With its fields moved to their places in a float16, an E4M3 value is this many times too small.
+constexpr float kFloat8Gain = 256;
+
+// These vectors lie in one group.
+template <tw_dtype Type, size_t Vectors, bool Ahead>
+HWY_INLINE void accumulate_packed(const tw_term& term, size_t elements, size_t index,
+                                  Float (&totals)[Vectors]) {
+  const auto* values = static_cast<const int8_t*>(term.row) + kernels::packed_values(Type) + index;
+  if constexpr (Ahead) {
+    prefetch<TW_FLOAT8_E4M3, Vectors>(reinterpret_cast<const char*>(values) + kPrefetchBytes);
+  }
+  Float factor =
+      hn::Set(Floats(), kernels::packing::factor({term.row, term.weight, Type}, elements, index));
+  if constexpr (!kernels::has_float8(Type)) {
+    for (size_t v = 0; v < Vectors; ++v) {
+      const auto bytes = hn::LoadU(hn::Rebind<int8_t, Floats>(), values + (v * kLanes));
+      totals[v] =
+          hn::MulAdd(hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), bytes)), factor, totals[v]);
+    }
+  } else {
+    factor = hn::Mul(factor, hn::Set(Floats(), kFloat8Gain));
+    int16_t float16s[Vectors * kLanes];
+    const hn::CappedTag<int16_t, Vectors * kLanes> shorts;
+    for (size_t i = 0; i < std::size(float16s); i += hn::Lanes(shorts)) {
+      const auto wide =
+          hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<int8_t, decltype(shorts)>(), values + i));
+      hn::StoreU(hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(wide)), shorts, float16s + i);
+    }
+    // Keeps them in memory, from where x86 converts at twice the rate.
+    if constexpr (HWY_ARCH_X86 != 0) asm("" : "+m"(float16s));
+    for (size_t v = 0; v < Vectors; ++v) {
+      const Float value = load<TW_FLOAT16>(reinterpret_cast<const char*>(float16s + (v * kLanes)));
+      totals[v] = hn::MulAdd(value, factor, totals[v]);
+    }
+  }
+}
+
+struct Terms {
+  const tw_term* begin;
+  const tw_term* end;
+  size_t elements;
+};
+
+// Sums the `Vectors` vectors from element `index` on, and raises `peak` to the top 16 bits of the
+// results' magnitudes. `Ahead` prefetches further along the same rows. `Packed` allows such terms.
+template <tw_dtype Type, size_t Vectors, bool Stream, bool Packed, bool Ahead = true>
+HWY_INLINE void sum_block(char* target, const Terms terms, size_t index, Short& peak) {
   Float totals[Vectors];
   for (Float& total : totals) total = hn::Set(Floats(), -0.0F);
-  for (const tw_term* term = terms; term != terms + count; ++term) {
-    if (HWY_LIKELY(term->dtype == Type)) {
+  for (const tw_term* term = terms.begin; term != terms.end; ++term) {
+    if (Packed && term->dtype == TW_INT8_ROW) {
+      accumulate_packed<TW_INT8_ROW, Vectors, Ahead>(*term, terms.elements, index, totals);
+    } else if (Packed && term->dtype == TW_FP8_ROW) {
+      accumulate_packed<TW_FP8_ROW, Vectors, Ahead>(*term, terms.elements, index, totals);
+    } else if (Packed && term->dtype == TW_INT8_GROUPS) {
+      accumulate_packed<TW_INT8_GROUPS, Vectors, Ahead>(*term, terms.elements, index, totals);
+    } else if (Packed && term->dtype == TW_FP8_GROUPS) {
+      accumulate_packed<TW_FP8_GROUPS, Vectors, Ahead>(*term, terms.elements, index, totals);
+    } else if (HWY_LIKELY(term->dtype == Type)) {
       accumulate<Type, Vectors, Ahead>(*term, index, totals);
     } else if (term->dtype == TW_FLOAT32) {
       accumulate<TW_FLOAT32, Vectors, Ahead>(*term, index, totals);
@@ -121,57 +131,86 @@ HWY_INLINE void sum_block(char* target, const tw_term* terms, size_t count, size
     }
   }
   target += index * width(Type);
+  const auto note = [&peak](auto bits) HWY_ATTR {
+    const Word magnitudes = hn::Set(Words(), Type == TW_FLOAT32 ? 0x7FFF0000 : 0x7FFF7FFF);
+    const Word kept = hn::And(hn::BitCast(Words(), bits), magnitudes);
+    peak = hn::Max(peak, hn::BitCast(Shorts(), kept));
+  };
   if constexpr (Type == TW_FLOAT32) {
     for (size_t v = 0; v < Vectors; ++v) {
+      if constexpr (Packed) note(totals[v]);
       put<Stream>(hn::BitCast(Words(), totals[v]), target + (v * kVectorBytes));
     }
+  } else if constexpr (Vectors == 1) {
+    const auto bits = narrow<Type>(totals[0]);
+    note(hn::ZeroExtendVector(hn::Twice<Halves>(), bits));
+    hn::StoreU(bits, Halves(), reinterpret_cast<uint16_t*>(target));
   } else {
-    for (const Float& total : totals) peak = hn::Max(peak, hn::BitCast(Words(), hn::Abs(total)));
-    if constexpr (Vectors == 1) {
-      hn::StoreU(narrow<Type>(totals[0]), Halves(), reinterpret_cast<uint16_t*>(target));
-    } else {
-      for (size_t v = 0; v < Vectors; v += 2) {
-        const auto pair =
-            hn::Combine(hn::Twice<Halves>(), narrow<Type>(totals[v + 1]), narrow<Type>(totals[v]));
-        put<Stream>(hn::BitCast(Words(), pair), target + (v / 2 * kVectorBytes));
-      }
+    for (size_t v = 0; v < Vectors; v += 2) {
+      const auto pair =
+          hn::Combine(hn::Twice<Halves>(), narrow<Type>(totals[v + 1]), narrow<Type>(totals[v]));
+      note(pair);
+      put<Stream>(hn::BitCast(Words(), pair), target + (v / 2 * kVectorBytes));
     }
   }
 }
 
-template <tw_dtype Type, bool Stream>
-bool sum_row(char* target, const tw_term* terms, size_t count, size_t elements,
-             const SumHints& hints) {
-  Word peak = hn::Zero(Words());
+// With `Packed`, it also reports a float32 result that is not finite.
+template <tw_dtype Type, bool Stream, bool Packed>
+bool sum_row(char* target, const Terms terms, const SumHints& hints) {
+  const size_t elements = terms.elements;
+  Short peak = hn::Zero(Shorts());
   const size_t whole = elements / kBlockElements * kBlockElements;
   // From here on the prefetches would leave these rows, so they turn to the next ones, if known.
   const size_t turn =
       whole - (hints.next_count == 0 ? 0 : std::min(whole, kPrefetchBytes / width(Type)));
   size_t index = 0;
   for (; index < turn; index += kBlockElements) {
-    sum_block<Type, kBlockVectors, Stream>(target, terms, count, index, peak);
+    sum_block<Type, kBlockVectors, Stream, Packed>(target, terms, index, peak);
   }
   for (; index < whole; index += kBlockElements) {
     for (const tw_term& term : std::span(hints.next, hints.next_count)) {
       prefetch<Type, kBlockVectors>(static_cast<const char*>(term.row) +
                                     ((index - turn) * width(Type)));
     }
-    sum_block<Type, kBlockVectors, Stream, false>(target, terms, count, index, peak);
+    sum_block<Type, kBlockVectors, Stream, Packed, false>(target, terms, index, peak);
   }
-  for (; index < elements; index += kLanes) {  // The last vector overlaps the one before.
-    sum_block<Type, 1, false>(target, terms, count, std::min(index, elements - kLanes), peak);
+  // The last vector overlaps the one before, unless it might then span two groups.
+  for (; index + (Packed ? kLanes : 1) <= elements; index += kLanes) {
+    sum_block<Type, 1, false, Packed>(target, terms, std::min(index, elements - kLanes), peak);
   }
-  const Word limit = hn::Set(Words(), kernels::overflow_bits(Type));
-  return !hn::AllTrue(Words(), hn::Lt(peak, limit));
+  bool overflow = false;
+  for (; Packed && index < elements; ++index) {
+    overflow |= SerialOps::sum_element<true>(target, Type, terms.begin, terms.end - terms.begin,
+                                             index, elements);
+  }
+  const Short infinity = hn::Set(Shorts(), Type == TW_FLOAT16 ? 0x7C00 : 0x7F80);
+  return overflow || !hn::AllTrue(Shorts(), hn::Lt(peak, infinity));
 }
 
-template <tw_dtype Type>
-bool sum_as(void* target, const tw_term* terms, size_t count, size_t elements,
-            const SumHints& hints) {
+template <tw_dtype Type, bool Packed>
+bool sum_as(void* target, const Terms& terms, const SumHints& hints) {
   auto* bytes = static_cast<char*>(target);
   return hints.stream && reinterpret_cast<uintptr_t>(target) % kLineBytes == 0
-             ? sum_row<Type, true>(bytes, terms, count, elements, hints)
-             : sum_row<Type, false>(bytes, terms, count, elements, hints);
+             ? sum_row<Type, true, Packed>(bytes, terms, hints)
+             : sum_row<Type, false, Packed>(bytes, terms, hints);
+}
+
+template <bool Packed>
+bool sum_into(void* target, tw_dtype dtype, const Terms& terms, const SumHints& hints) {
+  if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16, Packed>(target, terms, hints);
+  if (dtype == TW_BFLOAT16) return sum_as<TW_BFLOAT16, Packed>(target, terms, hints);
+  return sum_as<TW_FLOAT32, Packed>(target, terms, hints);
+}
+
+// Whether kFloat8Gain makes a finite factor of this term infinite.
+bool gain_overflows(const tw_term& term, size_t elements) {
+  if (!kernels::has_float8(term.dtype)) return false;
+  for (size_t group = 0; group < kernels::scale_count(term.dtype, elements); ++group) {
+    const float factor = kernels::packing::factor(term, elements, group * kernels::kGroupElements);
+    if (std::isfinite(factor) && std::isinf(factor * kFloat8Gain)) return true;
+  }
+  return false;
 }
 
 bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
@@ -180,12 +219,17 @@ bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, 
     std::memset(target, 0, elements * width(dtype));
     return false;
   }
+  if (elements < kLanes) return SerialOps::sum(target, dtype, terms, count, elements, {});
+  const Terms all{terms, terms + count, elements};
   const auto packed = [](const tw_term& term) { return kernels::is_packed(term.dtype); };
-  if (elements < kLanes || std::any_of(terms, terms + count, packed))
-    return SerialOps::sum(target, dtype, terms, count, elements, {});
-  if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16>(target, terms, count, elements, hints);
-  if (dtype == TW_BFLOAT16) return sum_as<TW_BFLOAT16>(target, terms, count, elements, hints);
-  return sum_as<TW_FLOAT32>(target, terms, count, elements, hints);
+  if (HWY_LIKELY(std::none_of(all.begin, all.end, packed))) {
+    return sum_into<false>(target, dtype, all, hints);
+  }
+  if (!sum_into<true>(target, dtype, all, hints)) return false;
+  const auto spoilt = [elements](const tw_term& term) { return gain_overflows(term, elements); };
+  if (std::none_of(all.begin, all.end, spoilt)) return dtype != TW_FLOAT32;
+  hwy::FlushStream();
+  return SerialOps::sum(target, dtype, terms, count, elements, {});
 }
 
 // Streams the whole lines of `target`. Its ragged ends share lines with other rows, so are cached.
@@ -261,10 +305,6 @@ void fan_out(void* const* targets, size_t count, const void* source, size_t byte
 bool sum(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
          const SumHints& hints) {
   return HWY_DYNAMIC_DISPATCH(sum_rows)(target, dtype, terms, count, elements, hints);
-}
-
-void quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype, size_t elements) {
-  kernels::SerialOps::quantize(target, packed, source, dtype, elements);
 }
 
 void drain_streams() { hwy::FlushStream(); }
