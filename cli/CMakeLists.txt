@@ -22,6 +22,8 @@ add_executable(tilewire_cli
   demo/model.cpp
   info.cpp
   main.cpp
+  rows/measure.cpp
+  rows/report.cpp
   run/children.cpp
   run/job.cpp
   run/spawner.cpp

@@ -21,6 +21,15 @@ struct CopyRequest {
 };
 void bench_copy(const CopyRequest& request);
 
+struct RowsRequest {
+  size_t hidden = 5120;
+  tw_dtype dtype = TW_FLOAT16;
+  std::vector<size_t> rows;  // Empty: two batches for the caches, and one beyond them.
+  int64_t turns = 9;
+  bool json = false;
+};
+void bench_rows(const RowsRequest& request);
+
 // Prints `count` tokens' routing, drawn in batches of `request.tokens`.
 void bench_routes(const harness::Request& request, int64_t count);
 

@@ -62,6 +62,20 @@ int parse_and_run(std::span<char*> argv) {
       ->check(harness::between(1, 100'000))
       ->capture_default_str();
   copy->add_flag("--json", copy_request.json, "Print JSON");
+  RowsRequest rows_request;
+  auto* rows = bench->add_subcommand("rows", "Time and verify the packed formats, on one core");
+  rows->add_option("--hidden", rows_request.hidden, "Elements in a row")
+      ->check(harness::between(1, 1 << 20))
+      ->capture_default_str();
+  harness::add_dtype_flag(*rows, rows_request.dtype);
+  rows->add_option("--rows", rows_request.rows,
+                   "Batches, separated by commas (in and out of cache)")
+      ->delimiter(',')
+      ->check(harness::between(1, 1 << 24));
+  rows->add_option("--turns", rows_request.turns, "How often each is measured")
+      ->check(harness::between(1, 100'000))
+      ->capture_default_str();
+  rows->add_flag("--json", rows_request.json, "Print JSON");
   auto* routes = bench->add_subcommand("routes", "Print the routing that `ep` would use, as JSON");
   harness::add_routing_flags(*routes, request);
   int64_t count = 0;
@@ -108,6 +122,7 @@ int parse_and_run(std::span<char*> argv) {
   if (*demo_command) demo();
   if (*ep) bench_ep(request);
   if (*copy) bench_copy(copy_request);
+  if (*rows) bench_rows(rows_request);
   if (*routes) bench_routes(request, count);
   if (*tasks) bench_tasks(tasks_request);
   if (*info_command) info(request.json);

@@ -35,6 +35,7 @@ add_library(tilewire_internal OBJECT
   comm/window.cpp
   devices/cpu/budget.cpp
   devices/cpu/engine.cpp
+  devices/cpu/quantize.cpp
   devices/cpu/rows.cpp
   devices/cpu/team.cpp
   devices/cuda/loader.cpp
@@ -69,7 +70,8 @@ target_include_directories(tilewire_internal PUBLIC . ${PROJECT_SOURCE_DIR}/incl
 target_link_libraries(tilewire_internal
   PUBLIC fmt::fmt PkgConfig::libhwy PkgConfig::libsodium Threads::Threads ${CMAKE_DL_LIBS})
 # These would only repeat the baseline's code or NEON's.
-set_source_files_properties(devices/cpu/rows.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(devices/cpu/quantize.cpp devices/cpu/rows.cpp
+  PROPERTIES COMPILE_DEFINITIONS
   "HWY_WANT_AVX3_DL;HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 add_library(tilewire SHARED

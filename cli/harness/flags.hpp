@@ -15,6 +15,17 @@ inline CLI::Validator between(int64_t low, int64_t high) {
   return CLI::Range(low, high).description("");
 }
 
+inline void add_dtype_flag(CLI::App& app, tw_dtype& target) {
+  const auto set_dtype = [&target](const std::string& name) {
+    for (const tw_dtype dtype : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32}) {
+      if (name == tw_dtype_name(dtype)) target = dtype;
+    }
+  };
+  app.add_option_function<std::string>("--dtype", set_dtype, "The elements' type")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float32"}))
+      ->default_str(tw_dtype_name(target));
+}
+
 inline void add_routing_flags(CLI::App& app, Request& request) {
   RoutingOptions& routing = request.routing;
   auto* file =
@@ -43,14 +54,7 @@ inline void add_benchmark_flags(CLI::App& app, Request& request,
   app.add_option("--hidden", request.hidden, "Elements in a token")
       ->check(between(1, 1 << 24))
       ->capture_default_str();
-  const auto set_dtype = [&request](const std::string& name) {
-    for (const tw_dtype dtype : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32}) {
-      if (name == tw_dtype_name(dtype)) request.dtype = dtype;
-    }
-  };
-  app.add_option_function<std::string>("--dtype", set_dtype, "The elements' type")
-      ->check(CLI::IsMember({"float16", "bfloat16", "float32"}))
-      ->default_str(tw_dtype_name(request.dtype));
+  add_dtype_flag(app, request.dtype);
   app.add_flag("--invariant", request.invariant, "Sum whole rows in slot order on every path");
   const auto set_wire = [&request](const std::string& name) {
     request.wire.format =

@@ -5,5 +5,6 @@ tilewire_add_tests(kernels_test
   budget_test.cpp
   instruction_set_test.cpp
   meeting_test.cpp
+  packed_test.cpp
   stepping_test.cpp)
 target_link_libraries(kernels_test PRIVATE tilewire_internal)
