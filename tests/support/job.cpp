@@ -53,7 +53,12 @@ void die() {
 Job::Job(int size, const JobOptions& options, const Body& body)
     : deadline_(Clock::now() + options.deadline) {
   const std::array ids{unique_id(), unique_id(), unique_id()};
-  if (!options.hosts.of_rank.empty()) cluster_.emplace(options.hosts);
+  if (!options.hosts.of_rank.empty()) {
+    cluster_.emplace(options.hosts);
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): tests set variables only in their children
+  } else if (std::getenv("TILEWIRE_TEST_HOSTS") != nullptr && !options.threads) {
+    cluster_.emplace(Hosts::interleaved(2, size));
+  }
   const auto play_rank = [&](int rank) {
     if (cluster_) cluster_->enter(rank);
     play({.rank = rank, .size = size, .ids = ids, .arrivals = &*arrivals_}, body, options);

@@ -61,7 +61,8 @@ struct JobOptions {
   std::chrono::milliseconds timeout = 60s;
   std::chrono::milliseconds deadline = full() ? 900s : 120s;  // Beyond this, the job hangs.
   std::map<std::string, std::string> environment{};
-  Hosts hosts{};  // None: all ranks share this host. Not for `threads`.
+  // Not for `threads`. With none, there is one host, or two if TILEWIRE_TEST_HOSTS is set.
+  Hosts hosts{};
 };
 
 class Job {

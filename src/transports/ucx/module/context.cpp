@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 #include <uct/api/uct.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <span>
@@ -14,6 +16,10 @@
 
 namespace tilewire::ucx {
 namespace {
+
+// Sequentially consistent: whoever sees a claim sees its claimant.
+std::atomic<int> claims{0};
+std::atomic<pid_t> claimant{0};
 
 // The user's UCX_<name>, or empty.
 std::string users(std::string_view name) {
@@ -83,7 +89,7 @@ class Configuration {
     unsigned release = 0;
     ucp_get_version(&major, &minor, &release);
     // Older versions know a transport's settings only without its prefix.
-    if (major == 1 && minor < 16 && name.starts_with("TCP_")) name.erase(0, 4);
+    if (major == 1 && minor < 17 && name.starts_with("TCP_")) name.erase(0, 4);
     check(ucp_config_modify(get(), name.c_str(), value.c_str()), fmt::format("set {}", name));
   }
   void suggest(const std::string& name, const std::string& value) const {
@@ -101,6 +107,18 @@ void check(ucs_status_t status, std::string_view action) {
   fail(status == UCS_ERR_NO_MEMORY ? TW_OUT_OF_MEMORY : TW_SYSTEM_ERROR, "UCX cannot {}: {}",
        action, ucs_status_string(status));
 }
+
+Context::Claim::Claim() {
+  if (claims.load() != 0 && claimant.load() != getpid()) {
+    fail(TW_UNSUPPORTED,
+         "this process was forked from one with ranks on other hosts, and UCX cannot start again "
+         "in it; fork before joining, or start a new program");
+  }
+  claimant.store(getpid());
+  claims.fetch_add(1);
+}
+
+Context::Claim::~Claim() { claims.fetch_sub(1); }
 
 Context::Context(const std::string& interface) {
   const BlockedSignals blocked;  // UCX starts a thread.

@@ -28,6 +28,15 @@ class Context {
   [[nodiscard]] bool uses_rdma(ucp_ep_h endpoint) const;
 
  private:
+  // While it is in use, UCX has a thread that a forked child would lack but still count on.
+  struct Claim {
+    Claim();
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+    ~Claim();
+  };
+
+  Claim claim_;
   std::vector<std::string> rdma_devices_;
   Owned<ucp_context, ucp_cleanup> context_;
   Owned<ucp_worker, ucp_worker_destroy> worker_;
