@@ -170,7 +170,7 @@ TEST(Finish, ReportsOneRanksBadCallOnAllAndLaterCallsGoOn) {
       const tw_matrix* ids = &round.ids.matrix();
       const bool odd = self.rank == 1;
       std::array<tw_pending, 4> bad{};
-      EXPECT_OK(tw_dispatch_start(comm, ep.handle(), odd ? nullptr : x, ids, nullptr, &bad[0]));
+      EXPECT_OK(tw_dispatch_start(comm, ep.handle(), odd ? nullptr : x, ids, nullptr, bad.data()));
       EXPECT_OK(tw_dispatch_start(comm, odd ? tw_ep{} : ep.handle(), x, ids, nullptr, &bad[1]));
       EXPECT_OK(odd ? tw_reject_start(comm, TW_OUT_OF_MEMORY, "no room", &bad[2])
                     : tw_dispatch_start(comm, ep.handle(), x, ids, nullptr, &bad[2]));

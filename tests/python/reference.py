@@ -30,6 +30,8 @@ def as_numpy(array, kind):
     assert type(array) is torch.Tensor
     if array.dtype == torch.bfloat16:
         return array.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if array.dtype == torch.float8_e4m3fn:
+        return array.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
     return array.numpy()
 
 
@@ -98,13 +100,17 @@ class Round:
         assert_same_bits(as_numpy(d.counts, kind), self.counts)
         assert_same_bits(as_numpy(d.rows, kind), self.rows)
 
-    def exact_out(self, weights=None):
-        """The result in float64, and how far rounding may take each element from it."""
+    def terms(self, weights=None):
+        """[T, K, H]: each slot's weighted answer, in float64."""
         x, ids = self.own.x, self.own.ids
         weights = np.where(ids >= 0, self.own.weights if weights is None else weights, 0)
-        terms = answer(x[:, None], ids).astype(np.float64) * weights.astype(np.float64)[..., None]
+        return answer(x[:, None], ids).astype(np.float64) * weights.astype(np.float64)[..., None]
+
+    def exact_out(self, weights=None):
+        """The result in float64, and how far rounding may take each element from it."""
+        terms = self.terms(weights)
         # Half a unit each for the partial sums and the result, and FP32's error for each term.
-        info = ml_dtypes.finfo(x.dtype)
+        info = ml_dtypes.finfo(self.own.x.dtype)
         relative = float(info.eps) + (self.ep.top_k + 1) * 2.0**-24
         absolute = float(info.smallest_subnormal) * self.ep.comm.size
         return terms.sum(axis=1), relative * np.abs(terms).sum(axis=1) + absolute
