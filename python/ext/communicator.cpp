@@ -149,9 +149,11 @@ Communicator::Communicator(Comm comm)
 
 Communicator::~Communicator() {
   open_communicators().erase(this);
+  const nb::error_scope unwinding;  // That exception is no interrupt.
   // Closing finishes copies. On sim it also waits for any task's step, which may need the GIL.
   if (without_gil([&] { return try_close(comm_); }) != TW_OK) in_flight_.abandon();
   dropped_.finish_before();
+  if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(nullptr);  // From a signal handler.
 }
 
 tw_comm Communicator::handle(const char* call) const {
@@ -172,10 +174,10 @@ void Communicator::close() {
   const tw_status status = without_gil([&] { return try_close(closing); });
   if (status == TW_OK) {
     dropped_.finish_before();
-    return;
+  } else {
+    comm_ = std::move(closing);
+    in_flight_.take_over(ending);
   }
-  comm_ = std::move(closing);
-  in_flight_.take_over(ending);
   raise_if_failed(status);
 }
 

@@ -103,8 +103,17 @@ TEST_P(Started, CallsAreConditionsOfTasks) {
   }
 }
 
+TEST(Start, WorksAcrossHosts) {
+  run_ranks(5, {.hosts = Hosts::blocks({2, 1, 2})}, [](Rank& self) {
+    for (int i = 0; i < repeats(3, 100); ++i) {
+      play_several(self);
+      play_in_tasks(self);
+    }
+  });
+}
+
 TEST(Start, DoesNotWaitAndTheCallEndsWhileItsCallerIsAway) {
-  run_ranks(2, [](Rank& self) {
+  const auto body = [](Rank& self) {
     const ExpertParallel ep(self.comm, Layer{}.options());
     Halves round(self.comm, ep, 0, path(1));
     if (self.rank == 0) round.start_dispatch();
@@ -119,7 +128,9 @@ TEST(Start, DoesNotWaitAndTheCallEndsWhileItsCallerIsAway) {
     if (self.rank == 1) round.combine();
     self.meet();
     if (self.rank == 0) round.finish_combine();
-  });
+  };
+  run_ranks(2, body);
+  run_ranks(2, {.hosts = Hosts::blocks({1, 1})}, body);
 }
 
 TEST(Start, ComesBeforeALaterBlockingCall) {
@@ -275,7 +286,9 @@ TEST(Finish, AnswersAnInterruptThatOnlyTheCallersThreadAsksFor) {
 
 TEST(Close, EndsStartedCallsAndLeavesTheirMemoryAlone) {
   for (int trial = 0; trial < repeats(12, 200); ++trial) {
-    run_ranks(2, trial % 6 == 5 ? on_sim(trial) : JobOptions{}, [&](Rank& self) {
+    JobOptions options = trial % 6 == 5 ? on_sim(trial) : JobOptions{};
+    if (trial % 3 == 1) options.hosts = Hosts::blocks({1, 1});
+    run_ranks(2, options, [&](Rank& self) {
       const Layer layer{.hidden = 2048};
       const ExpertParallel ep(self.comm, layer.options());
       const Exchange round(self.comm, ep, Round(layer, 0, 2, 64));

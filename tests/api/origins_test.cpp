@@ -110,9 +110,17 @@ TEST(OriginsOnSim, InAnyOrderGiveTheReferencesSums) {
   }
 }
 
+TEST(OriginsAcrossHosts, InAnyOrderGiveTheReferencesSums) {
+  for (const Hosts& hosts : {Hosts::blocks({1, 1}), Hosts::interleaved(3, 5)}) {
+    run_ranks(hosts.ranks(), {.hosts = hosts},
+              [](Rank& self) { play_all_styles(self, repeats(10, 120)); });
+  }
+}
+
 TEST(BadOrigins, FailEveryRankAndBreakNothing) {
   run_ranks(3, expect_bad_origins_refused);
   run_ranks(3, on_sim(0), expect_bad_origins_refused);
+  run_ranks(3, {.hosts = Hosts::blocks({2, 1})}, expect_bad_origins_refused);
 }
 
 TEST(PlansFromOrigins, ThatRanksMixUpAreAMismatch) {
