@@ -56,7 +56,7 @@ void CpuQueue::check(const RemoteWrite& write) const {
 }
 
 void CpuQueue::execute(uint32_t tail) {
-  const shm::Link link(routes_.link);
+  const Link link(routes_.link);
   for (; static_cast<uint32_t>(head_) != tail; ++head_) {
     const RemoteWrite& write = entries_[head_ % kDepth];
     try {

@@ -40,11 +40,22 @@ c_example_builds_as_strict_c99_through_pkg_config() {
   runs_right ./example
 }
 
-the_page_on_kernels_shows_a_program_and_its_stale_read() {
+# Builds the program on a page of the docs as ./pass.
+build_program_of() {
   # shellcheck disable=SC2016  # the backquotes are Markdown's
-  sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$examples/../docs/kernels.md" >pass.cpp
+  sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$examples/../docs/$1" >pass.cpp
   "$CXX" -std=c++17 -Wall -Wextra -Werror pass.cpp -I"$prefix/include" -L"$prefix/$LIBDIR" \
     -ltilewire -Wl,-rpath,"$prefix/$LIBDIR" -o pass
+}
+
+the_page_on_queue_pairs_shows_a_program() {
+  build_program_of queue-pairs.md
+  "$prefix/bin/tilewire" run -n 3 -- ./pass
+  TILEWIRE_DEVICE=sim "$prefix/bin/tilewire" run -n 3 -- ./pass
+}
+
+the_page_on_kernels_shows_a_program_and_its_stale_read() {
+  build_program_of kernels.md
   local run=("$prefix/bin/tilewire" run -n 2 -- ./pass) line drop
   "${run[@]}"
   TILEWIRE_DEVICE=sim "${run[@]}"
