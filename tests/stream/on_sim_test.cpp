@@ -111,6 +111,15 @@ TEST(SimulatedStreams, FailWithoutAnyOneOfTheirGuards) {
                         {.places = {Place::kPrivate}, .weights = weights});
       }
     }
+    // Only here does an old notice carry the signature of the present call.
+    const Round round({}, 0, self.size, 4);
+    const ExpertParallel ep(self.comm, round.layer.options());
+    Exchange again(self.comm, ep, round);
+    again.dispatch();
+    for (int turn = 0; turn < 6; ++turn) {
+      again.write_answers(again.y);
+      again.combine();
+    }
   };
   expect_every_guard_matters(
       {{2, rounds, cores(3, 1)}, {3, two_levels, cores(3, 1)}},
