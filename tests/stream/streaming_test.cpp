@@ -13,19 +13,24 @@
 namespace tilewire::test {
 namespace {
 
-enum class Medium { kMemory, kSim, kNetwork };
+enum class Medium : uint8_t { kMemory, kSim, kNetwork, kSlowNetwork };
 
 const HostMap kPair{0, 1};
 const HostMap kTwoOfFour{0, 0, 0, 0, 1, 1, 1, 1};
 const HostMap kUneven{0, 1, 2, 2, 1, 2};
 const HostMap kThree{0, 0, 1};
 
-Job start(Medium medium, const HostMap& hosts, const Job::Body& body, Environment more = {},
-          std::chrono::milliseconds timeout = 60s) {
+Job start(Medium medium, const HostMap& hosts, const Job::Body& body,
+          const Environment& more = {}) {
+  const auto size = static_cast<int>(hosts.size());
+  if (medium >= Medium::kNetwork) {
+    return {size,
+            {.environment = more, .hosts = {hosts, medium == Medium::kSlowNetwork ? 1000 : 0}},
+            body};
+  }
   JobOptions options = medium == Medium::kSim ? on_sim(1, more) : JobOptions{.environment = more};
-  options.timeout = timeout;
   options.join = false;
-  return {static_cast<int>(hosts.size()), options, labelled(hosts, body, timeout)};
+  return {size, options, labelled(hosts, body)};
 }
 
 class Streaming : public testing::TestWithParam<Medium> {
@@ -43,9 +48,10 @@ class Streaming : public testing::TestWithParam<Medium> {
 };
 
 std::string name_of(const testing::TestParamInfo<Medium>& info) {
-  return std::array{"Memory", "Sim", "Network"}[std::to_underlying(info.param)];
+  return std::array{"Memory", "Sim", "Network", "SlowNetwork"}[std::to_underlying(info.param)];
 }
-INSTANTIATE_TEST_SUITE_P(Over, Streaming, testing::Values(Medium::kMemory, Medium::kSim), name_of);
+INSTANTIATE_TEST_SUITE_P(Over, Streaming,
+                         testing::Values(Medium::kMemory, Medium::kSim, Medium::kNetwork), name_of);
 
 TEST_P(Streaming, GivesTheModelsBitsOnEveryTopologyAndPath) {
   for (const HostMap& hosts : {kPair, kTwoOfFour, kUneven}) {
@@ -243,7 +249,9 @@ char state_of(pid_t pid) {
 }
 
 class StreamingInRealTime : public Streaming {};
-INSTANTIATE_TEST_SUITE_P(Over, StreamingInRealTime, testing::Values(Medium::kMemory), name_of);
+INSTANTIATE_TEST_SUITE_P(Over, StreamingInRealTime,
+                         testing::Values(Medium::kMemory, Medium::kNetwork, Medium::kSlowNetwork),
+                         name_of);
 
 TEST_P(StreamingInRealTime, SharesALargeBatchAmongThreadsInAnyRoles) {
   for (const char* senders : {"0", "1"}) {
