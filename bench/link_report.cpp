@@ -58,7 +58,7 @@ std::vector<Verdict> judge(std::span<const Measurement> results, std::optional<d
   };
   const std::vector<double> native = over_mpi("shared", &Score::total);
   const Measurement& launch = results.front();
-  if (launch.hosts == 2 && launch.ranks == 8) {
+  if (launch.shape.hosts == 2 && launch.ranks == 8) {
     at_least("native over MPI, worst shape", native, std::ranges::min, 2);
   } else {
     at_least("native over MPI, worst shape", native, std::ranges::min, 0.95);
@@ -67,7 +67,7 @@ std::vector<Verdict> judge(std::span<const Measurement> results, std::optional<d
     at_least("native over MPI, geometric mean", native, geometric_mean, 1);
     return verdicts;
   }
-  if (launch.hosts == 2 && launch.ranks == 2) {
+  if (launch.shape.hosts == 2 && launch.ranks == 2) {
     at_least("INT8 combine over MPI, worst shape", over_mpi("int8", &Score::combine),
              std::ranges::min, 1.8);
   }
@@ -97,7 +97,7 @@ void print_link_report(std::span<const Measurement> results, std::optional<doubl
   }
   const Measurement& launch = results.front();
   fmt::print("### {} on {} hosts, {}\n\nMedians in µs. All results were verified.\n\n",
-             harness::counted(launch.ranks, "rank"), launch.hosts,
+             harness::counted(launch.ranks, "rank"), launch.shape.hosts,
              gbits ? fmt::format("{:g} Gbit/s", *gbits) : "unshaped");
   Table::Row headings{"T, H, K, E", "",    "dispatch",      "combine",
                       "both",       "p99", "mpi / combine", "mpi / both"};

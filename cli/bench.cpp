@@ -18,7 +18,7 @@ void print_table(const harness::Measurement& result) {
   const harness::Wire wire = shape.wire;
   fmt::print("{}{}{}; {} of {} {} on each; top-{} of {}; {} routing{}{}{}{}\n\n",
              harness::counted(result.ranks, "rank"),
-             result.hosts > 1 ? fmt::format(" on {} hosts", result.hosts) : "",
+             shape.hosts > 1 ? fmt::format(" on {} hosts", shape.hosts) : "",
              result.oversubscribed ? " sharing cores" : "", harness::counted(shape.tokens, "token"),
              shape.hidden, tw_dtype_name(shape.dtype), shape.top_k,
              harness::counted(shape.num_experts, "expert"), result.routing,

@@ -33,6 +33,7 @@ struct Shape {
   tw_dtype dtype = TW_FLOAT16;
   bool invariant = false;
   Wire wire;
+  int hosts = 1;
 
   [[nodiscard]] size_t row_bytes() const { return hidden * tw_dtype_size(dtype); }
   [[nodiscard]] size_t slots() const { return tokens * top_k; }

@@ -38,7 +38,7 @@ inline void to_json(Json& json, const Measurement& result) {
           {"wire", result.shape.wire.name()},
           {"group_scales", result.shape.wire.group_scales},
           {"per_route", result.shape.wire.per_route},
-          {"hosts", result.hosts},
+          {"hosts", result.shape.hosts},
           {"crossing_tokens", result.crossing_tokens},
           {"cold", result.cold},
           {"warmup", result.warmup},

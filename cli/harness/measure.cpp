@@ -316,7 +316,6 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
       .routing = problem.name,
       .shape = shape,
       .ranks = info.size,
-      .hosts = info.hosts,
       .crossing_tokens = crossing_tokens(world, problem, hosts, method.seed, batches),
       .oversubscribed = oversubscribed(world),
       .cold = method.cold,

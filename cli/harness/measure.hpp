@@ -62,7 +62,6 @@ struct Measurement {
   std::string routing;  // A name for people.
   Shape shape;
   int ranks = 0;
-  int hosts = 0;
   // Pairs of a token and another host that it goes to: the mean for one host in one round.
   double crossing_tokens = 0;
   bool oversubscribed = false;

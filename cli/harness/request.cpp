@@ -18,7 +18,8 @@ Problem load_problem(const Comm& world, const Request& request) {
                    .num_experts = problem.routing->num_experts(),
                    .dtype = request.dtype,
                    .invariant = request.invariant,
-                   .wire = request.wire};
+                   .wire = request.wire,
+                   .hosts = world.info().hosts};
   return problem;
 }
 

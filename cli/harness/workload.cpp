@@ -153,12 +153,12 @@ void Workload::verify_token(size_t index, const std::byte* out, Columns columns)
   const auto ids = std::span(routes().ids).subspan(index * shape_.top_k, shape_.top_k);
   const auto weights = std::span(routes().weights).subspan(index * shape_.top_k, shape_.top_k);
   // A term passes at most `steps` FP32 additions, and two roundings to the type: of its rank's
-  // partial sum, and of the result.
+  // partial sum, and of the result. Between hosts, its host's sum is a third.
   const auto steps = static_cast<double>(ids.size() + routes_.size());
   // A quantised row or sum adds the error of its format, which for INT8 goes by its largest
   // element.
-  const double relative = (2.01 * format_.roundoff()) + (steps * 0x1p-24) +
-                          (shape_.wire.format == TW_WIRE_FP8 ? 0x1.04p-4 : 0);
+  const double relative = ((shape_.hosts > 1 ? 3.01 : 2.01) * format_.roundoff()) +
+                          (steps * 0x1p-24) + (shape_.wire.format == TW_WIRE_FP8 ? 0x1.04p-4 : 0);
   const double per_weight =
       kLargestMagnitude * std::array{0.0, 0.6 / 127, 0x1p-10 / 448}[shape_.wire.format];
   const double absolute = steps * format_.least_subnormal();

@@ -112,11 +112,13 @@ TEST(SimulatedStreams, FailWithoutAnyOneOfTheirGuards) {
       }
     }
     // Only here does an old notice carry the signature of the present call.
-    const Round round({}, 0, self.size, 4);
+    int turn = 0;
+    Round round({}, 0, self.size, 4);
+    round.answer_value = [&](const Token&, int64_t, int64_t) { return turn; };
     const ExpertParallel ep(self.comm, round.layer.options());
     Exchange again(self.comm, ep, round);
     again.dispatch();
-    for (int turn = 0; turn < 6; ++turn) {
+    for (; turn < 6; ++turn) {
       again.write_answers(again.y);
       again.combine();
     }

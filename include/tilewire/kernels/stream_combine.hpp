@@ -110,6 +110,9 @@ class StreamCombine {
       case Phase::kPublish:
       case Phase::kAwaitHost:
         if (!announced_ && (args_.gate || args_.resumed || !host_is_ready(core))) break;
+        // Only an agent knows that its guests' weights have landed, but its neighbours read them
+        // too.
+        if (args_.resumed && !streams_.meet(core, Circle::kHost)) break;
         open(core);
         phase_ = Phase::kStream;
         [[fallthrough]];
@@ -124,7 +127,7 @@ class StreamCombine {
         [[fallthrough]];
       }
       case Phase::kRelease:  // Until here the neighbours may read this rank's rows and tables.
-        if (!streams_.meet(core, true)) break;
+        if (!streams_.meet(core, Circle::kHost)) break;
         phase_ = Phase::kQuiet;
         [[fallthrough]];
       case Phase::kQuiet:

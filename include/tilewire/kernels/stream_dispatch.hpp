@@ -72,7 +72,7 @@ class StreamDispatch {
         phase_ = Phase::kShareRoutes;
         [[fallthrough]];
       case Phase::kShareRoutes:  // Cores share out chunks otherwise than they did tokens.
-        if (!streams_.meet(core, false)) return Step::kBlocked;
+        if (!streams_.meet(core, Circle::kRank)) return Step::kBlocked;
         phase_ = Phase::kStream;
         [[fallthrough]];
       case Phase::kStream: {
@@ -83,7 +83,7 @@ class StreamDispatch {
         return moved || streams_.finished() ? Step::kAdvanced : Step::kBlocked;
       }
       case Phase::kLand:
-        if (!streams_.meet(core, true)) return Step::kBlocked;
+        if (!streams_.meet(core, Circle::kHost)) return Step::kBlocked;
         phase_ = Phase::kQuiet;
         [[fallthrough]];
       case Phase::kQuiet:

@@ -1,8 +1,8 @@
 // Chunks of tokens on their way through pipes, and the cores that move them.
 //
 // *Workers* fill and empty slots. *Senders* pass filled slots to their own queue pairs. With no
-// senders, core 0 sends too. A slot keeps its worker and its sender for a whole call, so each of its
-// words has one writer, who takes its chunks in order.
+// senders, core 0 sends too. A slot keeps its worker and its sender for a whole call, so each of
+// its words has one writer, who takes its chunks in order.
 //
 // Words hold *tags*, which grow with the round and the chunk, so none is ever cleared. The first
 // chunk of each slot needs no credit, and the last gives none.
@@ -33,6 +33,9 @@ struct Track {
   const TW_GLOBAL uint64_t* word;
   uint64_t tag;
 };
+
+// Whose cores meet.
+enum class Circle : uint8_t { kRank, kHost };
 
 struct StreamLayout {
   // `framed`: slots that cross a link hold blocks.
@@ -194,15 +197,16 @@ class Streams {
 
   // ---- Meetings
 
-  // Begins or continues a barrier over all cores of this rank, or of all ranks of its host. A call
-  // has at most one of each, in that order.
+  // Begins or continues a barrier over all cores of this rank, or of all ranks of its host. They
+  // must all make the same meetings in a call.
   template <class Core>
-  [[nodiscard]] TW_FN bool meet(Core& core, bool whole_host) {
+  [[nodiscard]] TW_FN bool meet(Core& core, Circle circle, Place place = TW_HERE) {
     const Hosts& hosts = args_.staging.hosts;
     const uint32_t self = link_.rank();
-    const Range members = whole_host ? hosts.positions(hosts.host_of[self])
-                                     : Range{hosts.position_of[self], hosts.position_of[self] + 1};
-    const uint64_t expected = tag(whole_host ? 1 : 0);
+    const Range members = circle == Circle::kHost
+                              ? hosts.positions(hosts.host_of[self])
+                              : Range{hosts.position_of[self], hosts.position_of[self] + 1};
+    const uint64_t expected = tag(meetings_);
     if (meeting_ == Meeting::kNone) {
       core.drain();
       core.arrive();
@@ -219,9 +223,11 @@ class Streams {
     const Staging staging(args_.staging, self);
     for (uint32_t position = members.begin; position < members.end; ++position) {
       // Pairs with the signal above: all that the member's cores did before they arrived.
-      if (!core.reached(word(staging.meeting(hosts.rank_at[position])), expected)) return false;
+      if (!core.reached(word(staging.meeting(hosts.rank_at[position])), expected, place))
+        return false;
     }
     meeting_ = Meeting::kNone;
+    ++meetings_;
     return true;
   }
 
@@ -321,6 +327,7 @@ class Streams {
   QueuePair queue_;
   uint64_t round_ = 0;
   uint32_t unfinished_ = 0;  // tracks
+  uint32_t meetings_ = 0;
   Meeting meeting_ = Meeting::kNone;
 };
 
