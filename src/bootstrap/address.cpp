@@ -7,11 +7,14 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstring>
 #include <fstream>
 #include <memory>
 #include <ranges>
 #include <sstream>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/error.hpp"
@@ -24,9 +27,10 @@ struct Interface {
   std::string name;
   Address address;
   bool loopback;
+  bool running;  // It has a carrier.
 };
 
-// One for each address that is in service, IPv4 first.
+// One for each address of those that are up, IPv4 first.
 std::vector<Interface> interfaces() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) fail_errno("list the network interfaces");
@@ -36,13 +40,14 @@ std::vector<Interface> interfaces() {
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
       const sockaddr* address = entry->ifa_addr;
       if (address == nullptr || address->sa_family != family) continue;
-      if ((entry->ifa_flags & IFF_RUNNING) == 0) continue;
+      if ((entry->ifa_flags & IFF_UP) == 0) continue;
       // A link-local address would need its scope, which means nothing on another host.
       if (family == AF_INET6 && reinterpret_cast<const sockaddr_in6*>(address)->sin6_scope_id != 0)
         continue;
       const std::string_view label = entry->ifa_name;  // An alias is "eth0:1".
       found.emplace_back(std::string(label.substr(0, label.find(':'))), Address(*address),
-                         (entry->ifa_flags & IFF_LOOPBACK) != 0);
+                         (entry->ifa_flags & IFF_LOOPBACK) != 0,
+                         (entry->ifa_flags & IFF_RUNNING) != 0);
     }
   }
   return found;
@@ -104,7 +109,10 @@ Address Address::outward(const std::string& interface) {
     reject("TILEWIRE_INTERFACE is \"{}\", but those that are up and have an address are: {}",
            interface, fmt::join(all | std::views::transform(&Interface::name), ", "));
   }
-  if (found == all.end()) found = std::ranges::find(all, false, &Interface::loopback);
+  if (found == all.end()) {
+    found = std::ranges::min_element(
+        all, {}, [](const Interface& one) { return std::pair(one.loopback, !one.running); });
+  }
   return found == all.end() ? loopback() : found->address;
 }
 
@@ -125,13 +133,19 @@ Address Address::with_port(uint16_t port) const {
 }
 
 std::string Address::interface() const {
-  for (const Interface& candidate : interfaces()) {
-    if (is_loopback() ? candidate.loopback : candidate.address.host() == host()) {
-      return candidate.name;
-    }
+  // UCX passes over one with no carrier, which the kernel may take a second to see on a new one.
+  constexpr int kTries = 200;
+  for (int tries = 0; tries < kTries; ++tries) {
+    const std::vector<Interface> all = interfaces();
+    const auto found = std::ranges::find_if(all, [this](const Interface& one) {
+      return is_loopback() ? one.loopback : one.address.host() == host();
+    });
+    if (found == all.end()) break;
+    if (found->running) return found->name;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
-  fail(TW_SYSTEM_ERROR, "no interface that is up has the address {}; set TILEWIRE_INTERFACE",
-       host());
+  fail(TW_SYSTEM_ERROR,
+       "no interface that is in service has the address {}; set TILEWIRE_INTERFACE", host());
 }
 
 std::string Address::text() const {

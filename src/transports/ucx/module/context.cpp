@@ -121,6 +121,12 @@ Context::Claim::Claim() {
 Context::Claim::~Claim() { claims.fetch_sub(1); }
 
 Context::Context(const std::string& interface) {
+  if (access(fmt::format("/sys/class/net/{}", interface).c_str(), F_OK) != 0) {
+    fail(TW_SYSTEM_ERROR,
+         "UCX cannot use {}, which /sys/class/net does not list; in a network namespace, mount its "
+         "own /sys, as ip netns exec does",
+         interface);
+  }
   const BlockedSignals blocked;  // UCX starts a thread.
   rdma_devices_ = find_rdma_devices();
   std::vector<std::string> devices = rdma_devices_;
