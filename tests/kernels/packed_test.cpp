@@ -211,6 +211,26 @@ TEST_P(PackedRows, EveryFloat16BelowAPeakIsRoundedAsDefined) {
   }
 }
 
+// Rows with nothing small in them take a path of their own, which has a table for each peak.
+TEST_P(PackedRows, EveryFractionUnderEveryPeakGivesItsFloat8) {
+  for (const tw_dtype dtype : {TW_FLOAT16, TW_BFLOAT16}) {
+    const uint64_t binade = encode(2, dtype) - encode(1, dtype);
+    const uint64_t exponents = encode(INFINITY, dtype) / binade;
+    for (uint64_t fraction = 0; fraction < binade; fraction += full() || binade < 1024 ? 1 : 13) {
+      const uint64_t peak = (binade * (fraction % exponents)) + fraction;
+      Floats x = {static_cast<float>(decode(peak, dtype))};
+      // Lower and lower, and at last too low for that path.
+      for (uint64_t i = 0; i < 2 * binade; ++i) {
+        const uint64_t below = i + (binade * (i < binade ? random_() % 14 : 13));
+        x.push_back(static_cast<float>(
+            decode((peak - std::min(peak, below)) | (random_() & 0x8000), dtype)));
+      }
+      expect_as_defined(TW_FP8_ROW, x, dtype);
+      expect_as_defined(TW_FP8_GROUPS, x, dtype);
+    }
+  }
+}
+
 TEST_P(PackedRows, FloatsAtAndBesideEveryTieGoToTheNearestEven) {
   for (const tw_dtype packed : {TW_INT8_ROW, TW_FP8_ROW}) {
     const auto size = [&](int bits) {

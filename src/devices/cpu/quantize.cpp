@@ -5,6 +5,7 @@
 #include <iterator>
 #include <type_traits>
 
+#include "devices/cpu/float8_tables.hpp"
 #include "devices/cpu/rows.hpp"
 #include "tilewire/kernels/packed.hpp"
 #include "tilewire/kernels/serial_ops.hpp"
@@ -125,18 +126,24 @@ HWY_INLINE Float multiply(Float element, Float inverse) {
   return How == Product::kHalf ? widen(narrow<TW_FLOAT16>(product)) : product;
 }
 
+// The search for the peaks was the first to read a stretch, and left memory idle after it. So while
+// it is encoded, as much is fetched from after it: the next stretch, or most likely the next row.
+template <tw_dtype Type>
+HWY_INLINE void prefetch_values(const char* source) {
+  for (size_t line = 0; line < kVectorBytes * width(Type); line += kLineBytes) {
+    hwy::Prefetch(source + line);
+  }
+}
+
 // Writes the values of whole groups. `inverses` are theirs, or the row's.
 template <tw_dtype Packed, tw_dtype Type, Product How = Product::kFloat>
 HWY_NOINLINE void encode(uint8_t* HWY_RESTRICT values, const char* source, size_t groups,
-                         const float* HWY_RESTRICT inverses) {
+                         const float* HWY_RESTRICT inverses, size_t ahead_bytes) {
   const size_t elements = groups * kGroupElements;
   Quad products;
   const auto begin = [&](size_t index) HWY_ATTR {
     const char* bytes = source + (index * width(Type));
-    // The search for the peaks was the first to read these. What follows them is likely to be next.
-    for (size_t line = 0; line < kVectorBytes * width(Type); line += kLineBytes) {
-      hwy::Prefetch(bytes + (elements * width(Type)) + line);
-    }
+    prefetch_values<Type>(bytes + ahead_bytes);
     const Float inverse =
         hn::Set(Floats(), inverses[kernels::has_groups(Packed) ? index / kGroupElements : 0]);
     for (size_t v = 0; v < std::size(products); ++v) {
@@ -160,6 +167,67 @@ HWY_NOINLINE void encode(uint8_t* HWY_RESTRICT values, const char* source, size_
   }
   end(packed, elements - (2 * kVectorBytes));
   end(round(), elements - kVectorBytes);
+}
+
+// One group's E4M3 values, in lanes of 16 bits. False if they are wrong: an element is too small.
+template <tw_dtype Type>
+HWY_INLINE bool look_up(uint8_t* HWY_RESTRICT values, const char* source,
+                        const typename Float8Tables<Type>::Table& table, size_t ahead_bytes) {
+  using Tables = Float8Tables<Type>;
+  constexpr int kToTop = 8 - Tables::kSpareBits;
+  const Byte offsets = hn::LoadDup128(Bytes(), table.offsets.data());
+  // A lane's upper byte looks up the first offset.
+  const Short base =
+      hn::Set(Shorts(), static_cast<int16_t>((table.base - (table.offsets[0] << 8)) << kToTop));
+  Short least = hn::Set(Shorts(), INT16_MAX);
+  const auto in_upper_bytes = [&](const char* bytes) HWY_ATTR {
+    const Short bits = hn::LoadU(Shorts(), reinterpret_cast<const int16_t*>(bytes));
+    const Short size = hn::And(bits, hn::Set(Shorts(), INT16_MAX));
+    least = hn::Min(least, size);
+    const Short part = hn::And(hn::ShiftRight<Tables::kPartBits>(bits), hn::Set(Shorts(), 15));
+    const Short offset = hn::TableLookupBytes(offsets, part);
+    const Short value =
+        kToTop == 1 ? hn::Add(hn::Add(bits, size), hn::Add(offset, offset))
+                    : hn::Add(hn::Sub(bits, size), hn::ShiftLeft<kToTop>(hn::Add(size, offset)));
+    return hn::BitCast(Bytes(), hn::Add(value, base));
+  };
+  for (size_t index = 0; index < kGroupElements; index += kVectorBytes) {
+    const char* bytes = source + (index * width(Type));
+    prefetch_values<Type>(bytes + ahead_bytes);
+    const Byte low = in_upper_bytes(bytes);
+    hn::StoreU(hn::ConcatOdd(Bytes(), in_upper_bytes(bytes + kVectorBytes), low), Bytes(),
+               values + index);
+  }
+  return hn::AllFalse(Shorts(),
+                      hn::Lt(least, hn::Set(Shorts(), static_cast<int16_t>(table.least))));
+}
+
+// As encode, by tables where they serve. `peaks` have the bits of `Type`.
+template <tw_dtype Packed, tw_dtype Type>
+HWY_INLINE void encode_fastest(uint8_t* values, const char* source, size_t groups,
+                               const float* inverses, const uint32_t* peaks) {
+  constexpr size_t kGroupBytes = kGroupElements * width(Type);
+  constexpr size_t kStride = kernels::has_groups(Packed) ? 1 : 0;
+  const size_t ahead_bytes = groups * kGroupBytes;
+  const auto by_floats = [&](size_t first, size_t count) HWY_ATTR {
+    encode<Packed, Type>(values + (first * kGroupElements), source + (first * kGroupBytes), count,
+                         inverses + (first * kStride), ahead_bytes);
+  };
+  size_t group = 0;
+  if constexpr (kernels::has_float8(Packed) && Type != TW_FLOAT32) {
+    const auto& tables = Float8Tables<Type>::get();
+    // They pay only while most groups have no zero and nothing far below the peak.
+    for (size_t misses = 0; group < groups && misses <= 2 + (group / 4); ++group) {
+      if (HWY_LIKELY(
+              look_up<Type>(values + (group * kGroupElements), source + (group * kGroupBytes),
+                            tables.under(static_cast<int>(peaks[group * kStride])), ahead_bytes))) {
+        continue;
+      }
+      by_floats(group, 1);
+      ++misses;
+    }
+  }
+  if (group < groups) by_floats(group, groups - group);
 }
 
 // Magnitudes are ordered as their bits are, so they are compared without conversion.
@@ -198,13 +266,17 @@ struct Peaks {
     }
   }
 
-  // The larger of the magnitudes in each word, as the bits of a float.
-  static HWY_INLINE Word as_floats(Vector peaks) {
+  // The larger of the magnitudes in each word.
+  static HWY_INLINE Word in_words(Vector peaks) {
     const Word words = hn::BitCast(Words(), peaks);
     if constexpr (Type == TW_FLOAT32) return words;
-    const Word peak = hn::Max(hn::ShiftRight<16>(words), hn::And(words, hn::Set(Words(), 0xFFFF)));
-    if constexpr (Type == TW_BFLOAT16) return hn::ShiftLeft<16>(peak);
-    return hn::BitCast(Words(), widen(hn::TruncateTo(Halves(), peak)));
+    return hn::Max(hn::ShiftRight<16>(words), hn::And(words, hn::Set(Words(), 0xFFFF)));
+  }
+
+  static HWY_INLINE Word as_float_bits(Word peaks) {
+    if constexpr (Type == TW_FLOAT32) return peaks;
+    if constexpr (Type == TW_BFLOAT16) return hn::ShiftLeft<16>(peaks);
+    return hn::BitCast(Words(), widen(hn::TruncateTo(Halves(), peaks)));
   }
 
   static HWY_INLINE uint32_t of_all(const char* source, size_t groups) {
@@ -212,7 +284,7 @@ struct Peaks {
     for (size_t group = 0; group < groups; ++group) {
       peaks = hn::Max(peaks, of_group(source + (group * kGroupBytes)));
     }
-    return hn::GetLane(hn::MaxOfLanes(Words(), as_floats(peaks)));
+    return hn::GetLane(hn::MaxOfLanes(Words(), in_words(peaks)));
   }
 };
 
@@ -240,12 +312,16 @@ HWY_NOINLINE void quantize_stretch(uint8_t* values, void* scale_bytes, const cha
                                    size_t groups) {
   float scales[kStretchGroups];
   float inverses[kStretchGroups];
+  uint32_t peaks[kStretchGroups];
   bool finite = true;
   for (size_t first = 0; first < groups; first += kLanes) {
-    const auto peaks = Peaks<Type>::template side_by_side<kLanes>(source, first, groups);
-    finite &= scale_groups<Packed>(Peaks<Type>::as_floats(peaks), scales + first, inverses + first);
+    const Word bits =
+        Peaks<Type>::in_words(Peaks<Type>::template side_by_side<kLanes>(source, first, groups));
+    hn::StoreU(bits, Words(), peaks + first);
+    finite &=
+        scale_groups<Packed>(Peaks<Type>::as_float_bits(bits), scales + first, inverses + first);
   }
-  encode<Packed, Type>(values, source, groups, inverses);
+  encode_fastest<Packed, Type>(values, source, groups, inverses, peaks);
   std::memcpy(scale_bytes, scales, groups * sizeof(float));
   for (size_t group = 0; !finite && group < groups; ++group) {
     if (std::isnan(scales[group]))
@@ -255,15 +331,16 @@ HWY_NOINLINE void quantize_stretch(uint8_t* values, void* scale_bytes, const cha
 
 // Whole groups under the row's scale.
 template <tw_dtype Packed, tw_dtype Type>
-void encode_by(uint8_t* values, const char* source, size_t groups, float inverse) {
+void encode_by(uint8_t* values, const char* source, size_t groups, float inverse, uint32_t peak) {
+  const size_t bytes = groups * Peaks<Type>::kGroupBytes;
   if (groups == 0 || inverse == 0) {
     std::memset(values, 0, groups * kGroupElements);
   } else if constexpr (!packing::has_half_products(Packed, Type)) {
-    encode<Packed, Type>(values, source, groups, &inverse);
+    encode_fastest<Packed, Type>(values, source, groups, &inverse, &peak);
   } else if (inverse <= packing::kLargestHalf) {
-    encode<Packed, Type, Product::kOfHalves>(values, source, groups, &inverse);
+    encode<Packed, Type, Product::kOfHalves>(values, source, groups, &inverse, bytes);
   } else {
-    encode<Packed, Type, Product::kHalf>(values, source, groups, &inverse);
+    encode<Packed, Type, Product::kHalf>(values, source, groups, &inverse, bytes);
   }
 }
 
@@ -296,11 +373,12 @@ void quantize_as(void* target, const void* row, size_t elements) {
   } else {
     const uint32_t peak =
         std::max(Peaks<Type>::of_all(source, whole), rest == 0 ? 0 : Peaks<Type>::of_all(last, 1));
-    const packing::Scaling by = packing::scaling(Packed, Type, peak);
+    const uint32_t float_bits = hn::GetLane(Peaks<Type>::as_float_bits(hn::Set(Words(), peak)));
+    const packing::Scaling by = packing::scaling(Packed, Type, float_bits);
     std::memcpy(scales, &by.scale, sizeof(float));
-    encode_by<Packed, Type>(values, source, whole, by.inverse);
+    encode_by<Packed, Type>(values, source, whole, by.inverse, peak);
     if (rest == 0) return;
-    encode_by<Packed, Type>(last_values, last, 1, by.inverse);
+    encode_by<Packed, Type>(last_values, last, 1, by.inverse, peak);
   }
   std::memcpy(values + (whole * kGroupElements), last_values, rest);
 }

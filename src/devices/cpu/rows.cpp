@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <span>
 
 #include "base/machine.hpp"
@@ -25,9 +26,6 @@ namespace {
 using kernels::SerialOps;
 
 #ifdef TILEWIRE_VECTORS
-
-using Shorts = hn::Repartition<int16_t, Floats>;
-using Short = hn::Vec<Shorts>;
 
 // Vectors summed at once: enough to hide the latency of the multiply-add, and to fit in registers.
 constexpr size_t kBlockVectors = 8;
@@ -99,27 +97,22 @@ HWY_INLINE void accumulate_packed(const tw_term& term, size_t elements, size_t i
   }
 }
 
-struct Terms {
-  const tw_term* begin;
-  const tw_term* end;
-  size_t elements;
-};
-
 // Sums the `Vectors` vectors from element `index` on, and raises `peak` to the top 16 bits of the
 // results' magnitudes. `Ahead` prefetches further along the same rows. `Packed` allows such terms.
 template <tw_dtype Type, size_t Vectors, bool Stream, bool Packed, bool Ahead = true>
-HWY_INLINE void sum_block(char* target, const Terms terms, size_t index, Short& peak) {
+HWY_INLINE void sum_block(char* target, const tw_term* terms, size_t count, size_t elements,
+                          size_t index, Short& peak) {
   Float totals[Vectors];
   for (Float& total : totals) total = hn::Set(Floats(), -0.0F);
-  for (const tw_term* term = terms.begin; term != terms.end; ++term) {
+  for (const tw_term* term = terms; term != terms + count; ++term) {
     if (Packed && term->dtype == TW_INT8_ROW) {
-      accumulate_packed<TW_INT8_ROW, Vectors, Ahead>(*term, terms.elements, index, totals);
+      accumulate_packed<TW_INT8_ROW, Vectors, Ahead>(*term, elements, index, totals);
     } else if (Packed && term->dtype == TW_FP8_ROW) {
-      accumulate_packed<TW_FP8_ROW, Vectors, Ahead>(*term, terms.elements, index, totals);
+      accumulate_packed<TW_FP8_ROW, Vectors, Ahead>(*term, elements, index, totals);
     } else if (Packed && term->dtype == TW_INT8_GROUPS) {
-      accumulate_packed<TW_INT8_GROUPS, Vectors, Ahead>(*term, terms.elements, index, totals);
+      accumulate_packed<TW_INT8_GROUPS, Vectors, Ahead>(*term, elements, index, totals);
     } else if (Packed && term->dtype == TW_FP8_GROUPS) {
-      accumulate_packed<TW_FP8_GROUPS, Vectors, Ahead>(*term, terms.elements, index, totals);
+      accumulate_packed<TW_FP8_GROUPS, Vectors, Ahead>(*term, elements, index, totals);
     } else if (HWY_LIKELY(term->dtype == Type)) {
       accumulate<Type, Vectors, Ahead>(*term, index, totals);
     } else if (term->dtype == TW_FLOAT32) {
@@ -157,8 +150,8 @@ HWY_INLINE void sum_block(char* target, const Terms terms, size_t index, Short& 
 
 // With `Packed`, it also reports a float32 result that is not finite.
 template <tw_dtype Type, bool Stream, bool Packed>
-bool sum_row(char* target, const Terms terms, const SumHints& hints) {
-  const size_t elements = terms.elements;
+bool sum_row(char* target, const tw_term* terms, size_t count, size_t elements,
+             const SumHints& hints) {
   Short peak = hn::Zero(Shorts());
   const size_t whole = elements / kBlockElements * kBlockElements;
   // From here on the prefetches would leave these rows, so they turn to the next ones, if known.
@@ -166,41 +159,45 @@ bool sum_row(char* target, const Terms terms, const SumHints& hints) {
       whole - (hints.next_count == 0 ? 0 : std::min(whole, kPrefetchBytes / width(Type)));
   size_t index = 0;
   for (; index < turn; index += kBlockElements) {
-    sum_block<Type, kBlockVectors, Stream, Packed>(target, terms, index, peak);
+    sum_block<Type, kBlockVectors, Stream, Packed>(target, terms, count, elements, index, peak);
   }
   for (; index < whole; index += kBlockElements) {
     for (const tw_term& term : std::span(hints.next, hints.next_count)) {
       prefetch<Type, kBlockVectors>(static_cast<const char*>(term.row) +
                                     ((index - turn) * width(Type)));
     }
-    sum_block<Type, kBlockVectors, Stream, Packed, false>(target, terms, index, peak);
+    sum_block<Type, kBlockVectors, Stream, Packed, false>(target, terms, count, elements, index,
+                                                          peak);
   }
   // The last vector overlaps the one before, unless it might then span two groups.
   for (; index + (Packed ? kLanes : 1) <= elements; index += kLanes) {
-    sum_block<Type, 1, false, Packed>(target, terms, std::min(index, elements - kLanes), peak);
+    sum_block<Type, 1, false, Packed>(target, terms, count, elements,
+                                      std::min(index, elements - kLanes), peak);
   }
   bool overflow = false;
   for (; Packed && index < elements; ++index) {
-    overflow |= SerialOps::sum_element<true>(target, Type, terms.begin, terms.end - terms.begin,
-                                             index, elements);
+    overflow |= SerialOps::sum_element<true>(target, Type, terms, count, index, elements);
   }
   const Short infinity = hn::Set(Shorts(), Type == TW_FLOAT16 ? 0x7C00 : 0x7F80);
   return overflow || !hn::AllTrue(Shorts(), hn::Lt(peak, infinity));
 }
 
 template <tw_dtype Type, bool Packed>
-bool sum_as(void* target, const Terms& terms, const SumHints& hints) {
+bool sum_as(void* target, const tw_term* terms, size_t count, size_t elements,
+            const SumHints& hints) {
   auto* bytes = static_cast<char*>(target);
   return hints.stream && reinterpret_cast<uintptr_t>(target) % kLineBytes == 0
-             ? sum_row<Type, true, Packed>(bytes, terms, hints)
-             : sum_row<Type, false, Packed>(bytes, terms, hints);
+             ? sum_row<Type, true, Packed>(bytes, terms, count, elements, hints)
+             : sum_row<Type, false, Packed>(bytes, terms, count, elements, hints);
 }
 
 template <bool Packed>
-bool sum_into(void* target, tw_dtype dtype, const Terms& terms, const SumHints& hints) {
-  if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16, Packed>(target, terms, hints);
-  if (dtype == TW_BFLOAT16) return sum_as<TW_BFLOAT16, Packed>(target, terms, hints);
-  return sum_as<TW_FLOAT32, Packed>(target, terms, hints);
+bool sum_into(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
+              const SumHints& hints) {
+  if (dtype == TW_FLOAT16) return sum_as<TW_FLOAT16, Packed>(target, terms, count, elements, hints);
+  if (dtype == TW_BFLOAT16)
+    return sum_as<TW_BFLOAT16, Packed>(target, terms, count, elements, hints);
+  return sum_as<TW_FLOAT32, Packed>(target, terms, count, elements, hints);
 }
 
 // Whether kFloat8Gain makes a finite factor of this term infinite.
@@ -213,6 +210,15 @@ bool gain_overflows(const tw_term& term, size_t elements) {
   return false;
 }
 
+HWY_NOINLINE bool sum_packed(void* target, tw_dtype dtype, const tw_term* terms, size_t count,
+                             size_t elements, const SumHints& hints) {
+  if (!sum_into<true>(target, dtype, terms, count, elements, hints)) return false;
+  const auto spoilt = [elements](const tw_term& term) { return gain_overflows(term, elements); };
+  if (std::none_of(terms, terms + count, spoilt)) return dtype != TW_FLOAT32;
+  hwy::FlushStream();
+  return SerialOps::sum(target, dtype, terms, count, elements, {});
+}
+
 bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, size_t elements,
               const SumHints& hints) {
   if (count == 0) {
@@ -220,16 +226,11 @@ bool sum_rows(void* target, tw_dtype dtype, const tw_term* terms, size_t count, 
     return false;
   }
   if (elements < kLanes) return SerialOps::sum(target, dtype, terms, count, elements, {});
-  const Terms all{terms, terms + count, elements};
-  const auto packed = [](const tw_term& term) { return kernels::is_packed(term.dtype); };
-  if (HWY_LIKELY(std::none_of(all.begin, all.end, packed))) {
-    return sum_into<false>(target, dtype, all, hints);
+  for (const tw_term& term : std::span(terms, count)) {
+    if (kernels::is_packed(term.dtype))
+      return sum_packed(target, dtype, terms, count, elements, hints);
   }
-  if (!sum_into<true>(target, dtype, all, hints)) return false;
-  const auto spoilt = [elements](const tw_term& term) { return gain_overflows(term, elements); };
-  if (std::none_of(all.begin, all.end, spoilt)) return dtype != TW_FLOAT32;
-  hwy::FlushStream();
-  return SerialOps::sum(target, dtype, terms, count, elements, {});
+  return sum_into<false>(target, dtype, terms, count, elements, hints);
 }
 
 // Streams the whole lines of `target`. Its ragged ends share lines with other rows, so are cached.

@@ -26,6 +26,8 @@ using Words = hn::RebindToUnsigned<Floats>;
 using Halves = hn::Rebind<uint16_t, Floats>;
 using Float16s = hn::Rebind<hwy::float16_t, Floats>;
 using Ints = hn::RebindToSigned<Floats>;
+using Shorts = hn::Repartition<int16_t, Floats>;
+using Short = hn::Vec<Shorts>;
 using Float = hn::Vec<Floats>;
 using Word = hn::Vec<Words>;
 
