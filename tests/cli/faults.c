@@ -1,5 +1,5 @@
-/* Preloaded into the program, this spoils rank 1's bfloat16 results, or any copies or tasks, in the
- * way that FAULT names. */
+/* Preloaded into the program, this spoils rank 1's bfloat16 results, or any copies, packed rows
+ * or tasks, in the way that FAULT names. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -53,6 +53,15 @@ tw_status tw_copy(tw_comm comm, const tw_transfer* transfers, size_t count, tw_e
       count == 1 && shortened.bytes == strtoul(getenv("FAULT"), NULL, 10) && ++calls > 2;
   shortened.bytes -= 8;
   return real(comm, spoils ? &shortened : transfers, count, event);
+}
+
+/* The byte that FAULT gives is wrong in each packed row. */
+size_t tw_rows_quantize(void* target, tw_dtype packed, const void* source, tw_dtype dtype,
+                        size_t elements) {
+  __typeof__(tw_rows_quantize)* real = dlsym(RTLD_NEXT, "tw_rows_quantize");
+  const size_t bytes = real(target, packed, source, dtype, elements);
+  if (target != NULL) ((uint8_t*)target)[strtoul(getenv("FAULT"), NULL, 10)] ^= 2;
+  return bytes;
 }
 
 /* The task whose number FAULT gives does nothing. */

@@ -178,6 +178,24 @@ def test_a_wrong_copy_fails_the_benchmark(faulty, nbytes):
 BRIEF_TASKS = ["bench", "tasks", "--tasks", 131, "--rounds", 1]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_every_packed_format_is_timed_and_within_its_bound(dtype):
+    flags = ["--hidden", 1000, "--dtype", dtype, "--rows", "1,100", "--turns", 1]
+    result = json_output("bench", "rows", *flags, "--json")
+    assert result["verified"]
+    assert [row["rows"] for row in result["rates"]] == [6] * 4 + [102] * 4
+    errors = {row["format"]: row for row in result["errors"]}
+    assert [row["bytes"] for row in errors.values()] == [1056] * 4
+    assert all(0.5 < row["worst_of_bound"] <= 1 for row in errors.values())
+    assert errors["int8 groups"]["outliers"] < errors["int8 row"]["outliers"]
+
+
+def test_a_wrong_packed_value_fails_the_benchmark(faulty):
+    result = tilewire("bench", "rows", "--rows", 6, env=faulty | {"FAULT": "40"})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "int8 row: element 8 of row 0" in result.stderr
+
+
 def test_every_pattern_of_tasks_is_timed_and_verified():
     result = json_output(*BRIEF_TASKS, "--workers", 1, "--work-ns", 2000, "--json")
     assert (result["verified"], result["tasks"], result["workers"]) == (True, 131, 1)
