@@ -43,13 +43,13 @@ bool FarPeers::hear(uint32_t peer) const {
       sockets_[peer]->receive(std::as_writable_bytes(std::span(&farewell, 1)), none);
   if (result == Socket::Result::kAgain) return false;
 
-  // A peer that died gave no count. What it sent ends where its connection does.
+  // A peer that died gave no count. It may have done its part, so calls get that time to end.
   Transport& network = *link_.network();
   for (const int64_t end = now_ns() + kStragglersNs;
        network.received(peer) < farewell.sent && !network.dropped(peer) && now_ns() < end;) {
     if (network.poll()) continue;
-    if (!network.fault(peer).empty()) break;
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    if (result == Socket::Result::kDone && !network.fault(peer).empty()) break;
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
   }
   network.drop(peer);
   network.hand_over();

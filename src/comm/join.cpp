@@ -232,7 +232,7 @@ class Joiner {
     attempt(failure, [&] {
       if (const std::string& chosen = heritage_.settings.interface; !chosen.empty()) {
         heritage_.address = Address::outward(chosen);
-      } else if (!inherited_) {
+      } else if (heritage_.address.family() == AF_UNSPEC) {
         heritage_.address = meeting_->is_wide() ? meeting_->address() : Address::loopback();
       }
       interface_ = heritage_.address.interface();

@@ -33,6 +33,8 @@ def test_info_describes_what_this_process_may_use():
     assert info["machine"]["cores"] == info["machine"]["hardware_threads"] == 1
     assert info["launcher"] == "none"
     assert info["backends"]["shm"] == {"kind": "transport", "run_on_hardware": True}
+    assert info["backends"]["ucx/rdma"] == {"kind": "transport", "run_on_hardware": False}
+    assert "UCX" in info["network"]["version" if info["network"]["available"] else "reason"]
     assert info["settings"]["TILEWIRE_TIMEOUT"]["value"] is None
 
 

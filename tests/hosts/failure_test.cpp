@@ -9,6 +9,8 @@
 #include <thread>
 
 #include "hosts/common.hpp"
+#include "sim/script.hpp"
+#include "tilewire/kernels/queue_pair.hpp"
 
 namespace tilewire::test {
 namespace {
@@ -196,6 +198,22 @@ TEST(FarFault, OfADataConnectionAloneFailsEveryRank) {
     const auto start = Clock::now();
     EXPECT_FAILS(self.comm.barrier(), TW_PEER_LOST);
     EXPECT_LT(ms_since(start), 30'000);
+  });
+}
+
+TEST(FarFault, AWriteToAPeersOwnControlWordsIsRefused) {
+  run_on(two_hosts(), [](Rank& self) {
+    const Window window = self.comm.window(0);
+    kernels::QueuePair queue(self.comm.queue_pairs(), 0);
+    const auto stray = [&](auto& core, KernelWindow& /*part*/) {
+      if (self.rank == 0 && queue.posted() == 0) {
+        EXPECT_TRUE(queue.post(core, {1, 0, nullptr, 0, /*word=*/0, /*value=*/1}));
+        queue.ring(core);
+      }
+      return Step::kBlocked;
+    };
+    EXPECT_FAILS(run_script(self.comm, window, stray), TW_PEER_LOST,
+                 self.rank == 1 ? "out of bounds" : "rank 0");
   });
 }
 

@@ -118,6 +118,14 @@ TEST(FarJoin, MakesEachRankAHostIfTheTransportIsUcxEvenAmongThreads) {
   }
 }
 
+TEST(FarJoin, UsesOnlySharedMemoryIfAllWhoMeetAtTheRootShareAHost) {
+  const Hosts one = Hosts::blocks({3});
+  for (const char* device : {"cpu", "sim"}) {
+    run_on(one, {.environment = {{"TILEWIRE_DEVICE", device}}},
+           [&](Rank& self) { expect_joined(self.comm, one, self.rank); });
+  }
+}
+
 TEST(FarJoin, SplitsIntoGroupsThatUseTheNetworkOnlyIfTheyMust) {
   run_on(Hosts::blocks({2, 2}), [](Rank& self) {
     const Comm near = self.comm.split(self.rank / 2);
