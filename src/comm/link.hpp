@@ -27,8 +27,4 @@ class Link : public host::SplitLink<Transport> {
   }
 };
 
-namespace shm {
-using Link = tilewire::Link;
-}  // namespace shm
-
 }  // namespace tilewire

@@ -56,7 +56,7 @@ cpu::Batch batch_of(const Plan& plan, const kernels::Layer& shape) {
 }
 
 void launch(Collective& call, const Layer& layer, const Plan& plan, kernels::CombineArgs& args) {
-  using Kernel = kernels::Combine<shm::Link>;
+  using Kernel = kernels::Combine<Link>;
   if (call.comm().gpu() != nullptr) {
     args.signature = layer.combine_signature().hash();
     // A rank whose output is private works for its peers' tokens too.
@@ -115,7 +115,7 @@ kernels::Outcome combine_across_hosts(Collective& call, const Layer& layer, cons
       .out = common.out,
       .outcome = &outcome};
   do {
-    call.launch<kernels::StreamCombine<shm::Link>>(args, batch_of(plan, args.layer));
+    call.launch<kernels::StreamCombine<Link>>(args, batch_of(plan, args.layer));
     args.resumed = true;
   } while (outcome == kernels::Outcome::kNeedsWeights);
   return outcome;

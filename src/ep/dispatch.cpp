@@ -45,9 +45,9 @@ shm::Block quantize(Collective& call, const Layer& layer, kernels::DispatchArgs&
   shm::Block block = call.prepare([&] { return call.comm().take(args.tokens * row_bytes); });
   const kernels::Rows packed{block.data(), static_cast<int64_t>(row_bytes)};
   const kernels::Layer& shape = layer.shape();
-  call.launch<kernels::Quantize<shm::Link>>(
-      {packed, kDispatchedFp8, std::exchange(args.x, packed), shape.dtype, args.tokens, shape.hidden},
-      {args.tokens * (row_bytes + shape.row_bytes())});
+  call.launch<kernels::Quantize<Link>>({packed, kDispatchedFp8, std::exchange(args.x, packed),
+                                        shape.dtype, args.tokens, shape.hidden},
+                                       {args.tokens * (row_bytes + shape.row_bytes())});
   return block;
 }
 
@@ -67,13 +67,13 @@ cpu::Batch choose_path(Communicator& comm, const Layer& layer, kernels::Dispatch
 }
 
 void launch(Collective& call, const Plan& plan, kernels::DispatchArgs& args) {
-  using Kernel = kernels::Dispatch<shm::Link>;
+  using Kernel = kernels::Dispatch<Link>;
   if (call.comm().gpu() != nullptr) {
     call.launch<Kernel>(cuda::Entry::kDispatch, plan.gpu_call(plan.layer->dispatch_signature()),
                         args, args.tokens);
   } else if (const Crossing* crossing = plan.layer->crossing()) {
     const auto stream = call.prepare([&] { return crossing->for_dispatch(call.comm()); });
-    call.launch<kernels::StreamDispatch<shm::Link>>({args, stream, plan.parties()}, batch_of(args));
+    call.launch<kernels::StreamDispatch<Link>>({args, stream, plan.parties()}, batch_of(args));
   } else {
     call.launch<Kernel>(args, choose_path(call.comm(), *plan.layer, args));
   }
@@ -93,7 +93,8 @@ Plan allocate_plan(Communicator& comm, std::shared_ptr<const Layer> layer, uint3
   plan.round_at = packer.place<uint64_t>(comm.gpu() != nullptr ? 1 : 0);
   plan.routes_at = packer.place<kernels::Route>(routes);
   plan.weights_at = packer.place<float>(plan.has_weights ? routes : 0);
-  plan.parties_at = packer.place<kernels::Party>(plan.layer->crossing() != nullptr ? comm.size() : 0);
+  plan.parties_at =
+      packer.place<kernels::Party>(plan.layer->crossing() != nullptr ? comm.size() : 0);
   plan.block = comm.take(packer.bytes());
   return plan;
 }
@@ -119,7 +120,8 @@ Dispatched dispatch(Collective& call, std::shared_ptr<const Layer> layer, const 
     return dense;
   });
   args.x = dense_x.rows();
-  const shm::Block packed = plan.layer->fp8_dispatch() ? quantize(call, *plan.layer, args) : shm::Block();
+  const shm::Block packed =
+      plan.layer->fp8_dispatch() ? quantize(call, *plan.layer, args) : shm::Block();
 
   // Offered along with the counts, which saves a hand-shake whenever it is large enough.
   result.rows = call.prepare([&] {
