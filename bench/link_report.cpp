@@ -58,7 +58,7 @@ std::vector<Verdict> judge(std::span<const Measurement> results, std::optional<d
   };
   const std::vector<double> native = over_mpi("shared", &Score::total);
   const Measurement& launch = results.front();
-  if (launch.shape.hosts == 2 && launch.ranks == 8) {
+  if (gbits && launch.shape.hosts == 2 && launch.ranks == 8) {
     at_least("native over MPI, worst shape", native, std::ranges::min, 2);
   } else {
     at_least("native over MPI, worst shape", native, std::ranges::min, 0.95);

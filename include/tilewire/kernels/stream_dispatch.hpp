@@ -142,6 +142,8 @@ class StreamDispatch {
     if (stream < hosts().count) return pack(core, stream, track);
     const uint32_t owner = hosts().client(self(), stream - hosts().count);
     if (owner != self()) return unpack(core, owner, track);
+    // Running ahead would leave the link idle, and read each row from memory twice.
+    if (!streams_.has_passed(core, own_host() == 0 ? 1 : 0, track)) return false;
     const Range tokens = streams_.tokens_in(track, args_.tokens);
     const TW_GLOBAL Route* routes = own_routes(core, tokens);
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {

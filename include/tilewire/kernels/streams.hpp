@@ -115,6 +115,12 @@ class Streams {
     return moved;
   }
 
+  // Whether this core has done all its chunks of `stream` up to that of `track`.
+  template <class Core>
+  [[nodiscard]] TW_FN bool has_passed(Core& core, uint32_t stream, const Track& track) const {
+    return core.load(&at<Track>(core.scratch(), layout_.work)[stream].chunk) > track.chunk;
+  }
+
   [[nodiscard]] TW_FN bool finished() const { return unfinished_ == 0; }
 
   // Whether all that this core has sent has left. A kernel must not end before.
