@@ -85,7 +85,8 @@ class AmWorker final : public Worker, Receiver::Owner {
       loan = &(loans_.take() = {&lender, 1});
       size_t done = 0;
       do {
-        send(peer);
+        // Marks that are waiting go along, which saves a message.
+        if (peer.open != nullptr && peer.open->bytes != 0) send(peer);
         const size_t bytes = std::min(write.bytes - done, kMostDataBytes);
         Parcel& parcel = append(peer, {Verb::kPut, narrow(bytes), write.offset + done});
         parcel.data = static_cast<const char*>(write.source) + done;
