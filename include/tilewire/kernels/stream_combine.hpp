@@ -155,9 +155,9 @@ class StreamCombine {
   [[nodiscard]] TW_FN const Hosts& hosts() const { return args_.stream.staging.hosts; }
   [[nodiscard]] TW_FN uint32_t members() const { return members_.end - members_.begin; }
 
-  // The rank's own tokens come last, since nobody else waits for them.
+  // The rank's own tokens come first, so that their credit can leave with a guest's chunk.
   [[nodiscard]] TW_FN uint32_t owner_of(uint32_t stream) const {
-    return hosts().rank_at[(members_.end + stream) % link().size()];
+    return hosts().rank_at[(hosts().position_of[self()] + stream) % link().size()];
   }
 
   [[nodiscard]] TW_FN Pipe from_host(uint32_t owner, uint32_t host) const {

@@ -38,7 +38,7 @@ struct TokenChunk {
 };
 
 struct StreamDispatchLayout : DispatchLayout {
-  // A stream to each host, and then one from each rank that may be a client.
+  // A stream for each client, and then one to each host, which can take a credit along.
   TW_FN StreamDispatchLayout(const StreamDispatchArgs& args, uint32_t ranks)
       : DispatchLayout(args, ranks),
         stream(scratch, args.stream, args.stream.staging.hosts.count + ranks, false) {
@@ -78,7 +78,7 @@ class StreamDispatch {
       case Phase::kStream: {
         const bool moved = streams_.sweep(
             core, [&](uint32_t stream, Track& track) { return work(core, stream, track); },
-            [&](uint32_t host) { return pipe(self(), host); });
+            [&](uint32_t stream) { return pipe(self(), stream - hosts().ranks()); });
         if (streams_.finished()) phase_ = Phase::kLand;
         return moved || streams_.finished() ? Step::kAdvanced : Step::kBlocked;
       }
@@ -121,13 +121,13 @@ class StreamDispatch {
   TW_FN void open(Core& core) {
     const uint32_t ranks = hosts().ranks();
     streams_.begin(placement_.exchange().sequence());
-    for (uint32_t host = 0; host < hosts().count; ++host) {
-      streams_.open(core, host, host == own_host() ? 0 : args_.tokens, true);
-    }
     for (uint32_t index = 0; index < ranks; ++index) {
       const bool client = index < hosts().clients(self());
-      const uint32_t tokens = client ? party(core, hosts().client(self(), index)).tokens : 0;
-      streams_.open(core, hosts().count + index, tokens, false);
+      streams_.open(core, index, client ? party(core, hosts().client(self(), index)).tokens : 0,
+                    false);
+    }
+    for (uint32_t host = 0; host < hosts().count; ++host) {
+      streams_.open(core, ranks + host, host == own_host() ? 0 : args_.tokens, true);
     }
     if (core.index() != 0) return;
     placement_.publish_counts(core);
@@ -139,11 +139,12 @@ class StreamDispatch {
 
   template <class Core>
   TW_FN bool work(Core& core, uint32_t stream, Track& track) {
-    if (stream < hosts().count) return pack(core, stream, track);
-    const uint32_t owner = hosts().client(self(), stream - hosts().count);
+    const uint32_t ranks = hosts().ranks();
+    if (stream >= ranks) return pack(core, stream - ranks, track);
+    const uint32_t owner = hosts().client(self(), stream);
     if (owner != self()) return unpack(core, owner, track);
     // Running ahead would leave the link idle, and read each row from memory twice.
-    if (!streams_.has_passed(core, own_host() == 0 ? 1 : 0, track)) return false;
+    if (!streams_.has_passed(core, ranks + (own_host() == 0 ? 1 : 0), track)) return false;
     const Range tokens = streams_.tokens_in(track, args_.tokens);
     const TW_GLOBAL Route* routes = own_routes(core, tokens);
     for (uint32_t token = tokens.begin; token < tokens.end; ++token) {

@@ -11,6 +11,7 @@
 #include "tilewire/kernels/blocks.hpp"
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/queue_pair.hpp"
+#include "tilewire/kernels/routes.hpp"
 #include "tilewire/kernels/staging.hpp"
 
 namespace tilewire::kernels {
@@ -112,6 +113,7 @@ class Streams {
       // A core that also works will be away for long; one that only sends rings for a batch.
       if (workers_.mine() || stream + 1 == layout_.streams) queue_.ring(core);
     }
+    pay(core);
     return moved;
   }
 
@@ -196,9 +198,18 @@ class Streams {
 
   // Follows each chunk, empty or not, once this core has read it.
   template <class Core>
-  TW_FN void credit(Core& core, const Pipe& pipe, const Track& track) const {
+  TW_FN void credit(Core& core, const Pipe& pipe, const Track& track) {
     if (track.chunk + depth() >= track.chunks) return;
-    signal(core, pipe.source, pipe.credits + (slot(track) * kLineBytes), tag(track.chunk));
+    const Credit due{pipe.source, pipe.credits + (slot(track) * kLineBytes), tag(track.chunk)};
+    if (link_.maps(due.rank)) {
+      signal(core, due.rank, due.offset, due.tag);
+      return;
+    }
+    // A message of its own is dear, so it may wait until the sweep's end for a chunk to go with.
+    pay(core);
+    core.drain();
+    link_.mark(core, due.rank, due.offset, due.tag);
+    owed_ = due;
   }
 
   // ---- Meetings
@@ -239,6 +250,18 @@ class Streams {
 
  private:
   enum class Meeting : uint8_t { kNone, kGathering, kWaiting };
+
+  struct Credit {
+    uint32_t rank = kNoRank;
+    size_t offset = 0;
+    uint64_t tag = 0;
+  };
+
+  template <class Core>
+  TW_FN void pay(Core& core) {
+    if (owed_.rank != kNoRank) signal(core, owed_.rank, owed_.offset, owed_.tag);
+    owed_ = {};
+  }
 
   [[nodiscard]] TW_FN uint32_t depth() const { return args_.staging.depth; }
   [[nodiscard]] TW_FN uint32_t slot(const Track& track) const { return track.chunk % depth(); }
@@ -321,6 +344,7 @@ class Streams {
       write.value = own_tag;
     }
     if (bytes != 0 && !queue_.post(core, write)) return false;
+    if (bytes != 0 && write.word != kNoWord && owed_.rank == pipe.target) owed_ = {};
     signal(core, pipe.source, words(pipe.out, track) + Staging::kTaken, own_tag);
     return true;
   }
@@ -331,6 +355,7 @@ class Streams {
   Role workers_{};
   Role senders_{};
   QueuePair queue_;
+  Credit owed_;  // marked, but not sure to leave
   uint64_t round_ = 0;
   uint32_t unfinished_ = 0;  // tracks
   uint32_t meetings_ = 0;
