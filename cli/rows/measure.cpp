@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <ranges>
 
 #include "harness/failure.hpp"
 #include "harness/floats.hpp"
@@ -174,42 +175,60 @@ double seconds(size_t bytes, Pass pass) {
   return time.count() / static_cast<double>(passes);
 }
 
+// One format's timings.
+class Trial {
+ public:
+  Trial(const PackedFormat& format, RowShape shape, size_t rows)
+      : format_(format), shape_(shape), rows_(rows), packed_(rows, packed_size(format, shape)) {}
+
+  void take_turn(const Rows& source, const Rows& target, bool checks) {
+    const size_t bytes = rows_ * source.bytes();
+    const double copy = seconds(bytes, [&] {
+      for (size_t row = 0; row < rows_; ++row)
+        std::memcpy(target[row], source[row], source.bytes());
+    });
+    gb_s_.push_back(static_cast<double>(bytes) / copy / 1e9);
+    quantize_.push_back(
+        copy / seconds(bytes, [&] { quantize_all(format_, shape_, packed_, source, rows_); }));
+    if (checks) check_packed(format_, shape_, packed_, source, rows_);
+    for (const size_t terms : {kSummedRows, size_t{1}}) {
+      const double time =
+          seconds(bytes, [&] { sum_all(format_, shape_, target, packed_, rows_, terms); });
+      (terms == 1 ? dequantize_ : sum_).push_back(copy / time);
+      if (checks) check_sums(format_, shape_, target, packed_, rows_, terms);
+    }
+  }
+
+  [[nodiscard]] RowRates rates() const {
+    const auto median = [](const auto& values) { return harness::percentile(values, 50); };
+    return {format_.name,      rows_,        median(gb_s_),
+            median(quantize_), median(sum_), median(dequantize_)};
+  }
+
+ private:
+  PackedFormat format_;
+  RowShape shape_;
+  size_t rows_;
+  Rows packed_;
+  std::vector<double> gb_s_;
+  std::vector<double> quantize_;
+  std::vector<double> sum_;
+  std::vector<double> dequantize_;
+};
+
 }  // namespace
 
 std::vector<RowRates> measure_rates(RowShape shape, size_t rows, int64_t turns) {
   const Rows source = draw_rows(shape, rows, false);
   const Rows target = native_rows(shape, rows);
-  const size_t bytes = rows * source.bytes();
-  std::vector<RowRates> rates;
-  for (const PackedFormat& format : kPackedFormats) {
-    const Rows packed(rows, packed_size(format, shape));
-    std::vector<double> gb_s;
-    std::vector<double> quantize;
-    std::vector<double> sum;
-    std::vector<double> dequantize;
-    for (int64_t turn = 0; turn < turns; ++turn) {
-      const bool last = turn == turns - 1;
-      const double copy = seconds(bytes, [&] {
-        for (size_t row = 0; row < rows; ++row)
-          std::memcpy(target[row], source[row], source.bytes());
-      });
-      gb_s.push_back(static_cast<double>(bytes) / copy / 1e9);
-      quantize.push_back(
-          copy / seconds(bytes, [&] { quantize_all(format, shape, packed, source, rows); }));
-      if (last) check_packed(format, shape, packed, source, rows);
-      for (const size_t terms : {kSummedRows, size_t{1}}) {
-        (terms == 1 ? dequantize : sum).push_back(copy / seconds(bytes, [&] {
-                                                    sum_all(format, shape, target, packed, rows,
-                                                            terms);
-                                                  }));
-        if (last) check_sums(format, shape, target, packed, rows, terms);
-      }
-    }
-    const auto median = [](const auto& values) { return harness::percentile(values, 50); };
-    rates.push_back(
-        {format.name, rows, median(gb_s), median(quantize), median(sum), median(dequantize)});
+  std::vector<Trial> trials;
+  trials.reserve(kPackedFormats.size());
+  for (const PackedFormat& format : kPackedFormats) trials.emplace_back(format, shape, rows);
+  // The formats alternate, because memcpy's rate drifts.
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    for (Trial& trial : trials) trial.take_turn(source, target, turn == turns - 1);
   }
-  return rates;
+  return trials | std::views::transform(&Trial::rates) | std::ranges::to<std::vector>();
 }
 
 std::vector<RowErrors> measure_errors(RowShape shape) {

@@ -89,8 +89,8 @@ void bench_rows(const RowsRequest& request) {
   Measurement result{shape, request.turns, {}, measure_errors(shape)};
   for (const size_t wanted : batches) {
     const size_t rows = (std::max<size_t>(wanted, 1) + kSummedRows - 1) / kSummedRows * kSummedRows;
-    // The source, its copy and its packed form.
-    if (3 * rows * (row_bytes + 64) > machine.memory_bytes / 2) {
+    // The source, its copy and its four packed forms.
+    if (4 * rows * (row_bytes + 64) > machine.memory_bytes / 2) {
       harness::fail("{} rows of {} bytes would take over half of the machine's memory", rows,
                     row_bytes);
     }

@@ -35,7 +35,8 @@ class Float8Tables {
     return kTables;
   }
 
-  [[nodiscard]] Table under(int peak) const {
+  [[nodiscard]] Table under(uint32_t peak_bits) const {
+    const auto peak = static_cast<int>(peak_bits);
     // packing::scaling treats lower peaks apart, and 448 is 2^14.8 times the least normal value.
     constexpr int kLeast = Type == TW_FLOAT16 ? kBinade : kernels::packing::kLeastPeakBits >> 16;
     const int fraction = peak & (kBinade - 1);

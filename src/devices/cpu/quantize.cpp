@@ -169,37 +169,68 @@ HWY_NOINLINE void encode(uint8_t* HWY_RESTRICT values, const char* source, size_
   end(round(), elements - kVectorBytes);
 }
 
-// One group's E4M3 values, in lanes of 16 bits. False if they are wrong: an element is too small.
+// Makes E4M3 values by one of Float8Tables, in lanes of 16 bits.
 template <tw_dtype Type>
-HWY_INLINE bool look_up(uint8_t* HWY_RESTRICT values, const char* source,
-                        const typename Float8Tables<Type>::Table& table, size_t ahead_bytes) {
+class Lookup {
+ public:
   using Tables = Float8Tables<Type>;
-  constexpr int kToTop = 8 - Tables::kSpareBits;
-  const Byte offsets = hn::LoadDup128(Bytes(), table.offsets.data());
-  // A lane's upper byte looks up the first offset.
-  const Short base =
-      hn::Set(Shorts(), static_cast<int16_t>((table.base - (table.offsets[0] << 8)) << kToTop));
-  Short least = hn::Set(Shorts(), INT16_MAX);
-  const auto in_upper_bytes = [&](const char* bytes) HWY_ATTR {
-    const Short bits = hn::LoadU(Shorts(), reinterpret_cast<const int16_t*>(bytes));
+
+  HWY_INLINE explicit Lookup(const Tables::Table& table)
+      : offsets_(hn::LoadDup128(Bytes(), table.offsets.data())),
+        // A lane's upper byte looks up the first offset.
+        base_(hn::Set(Shorts(),
+                      static_cast<int16_t>((table.base - (table.offsets[0] << 8)) << kToTop))),
+        least_(hn::Set(Shorts(), static_cast<int16_t>(table.least))) {}
+
+  // False if the values are wrong, because an element is too small.
+  HWY_INLINE bool encode_group(uint8_t* values, const char* source, size_t ahead_bytes) const {
+    Short least = least_;
+    for (size_t index = 0; index < kGroupElements; index += kVectorBytes) {
+      const char* bytes = source + (index * width(Type));
+      prefetch_values<Type>(bytes + ahead_bytes);
+      const Byte low = in_upper_bytes(bytes, least);
+      const Byte high = in_upper_bytes(bytes + kVectorBytes, least);
+      hn::StoreU(hn::ConcatOdd(Bytes(), high, low), Bytes(), values + index);
+    }
+    return hn::AllTrue(Shorts(), hn::Eq(least, least_));
+  }
+
+ private:
+  static constexpr int kToTop = 8 - Tables::kSpareBits;
+
+  HWY_INLINE Byte in_upper_bytes(const char* source, Short& least) const {
+    const Short bits = hn::LoadU(Shorts(), reinterpret_cast<const int16_t*>(source));
     const Short size = hn::And(bits, hn::Set(Shorts(), INT16_MAX));
     least = hn::Min(least, size);
     const Short part = hn::And(hn::ShiftRight<Tables::kPartBits>(bits), hn::Set(Shorts(), 15));
-    const Short offset = hn::TableLookupBytes(offsets, part);
+    const Short offset = hn::TableLookupBytes(offsets_, part);
+    // Both are the sign, plus the sum moved to the top.
     const Short value =
         kToTop == 1 ? hn::Add(hn::Add(bits, size), hn::Add(offset, offset))
                     : hn::Add(hn::Sub(bits, size), hn::ShiftLeft<kToTop>(hn::Add(size, offset)));
-    return hn::BitCast(Bytes(), hn::Add(value, base));
-  };
-  for (size_t index = 0; index < kGroupElements; index += kVectorBytes) {
-    const char* bytes = source + (index * width(Type));
-    prefetch_values<Type>(bytes + ahead_bytes);
-    const Byte low = in_upper_bytes(bytes);
-    hn::StoreU(hn::ConcatOdd(Bytes(), in_upper_bytes(bytes + kVectorBytes), low), Bytes(),
-               values + index);
+    return hn::BitCast(Bytes(), hn::Add(value, base_));
   }
-  return hn::AllFalse(Shorts(),
-                      hn::Lt(least, hn::Set(Shorts(), static_cast<int16_t>(table.least))));
+
+  Byte offsets_;
+  Short base_;
+  Short least_;
+};
+
+// Encodes from `group` on, up to the first that a table does not serve, and returns that one.
+template <tw_dtype Packed, tw_dtype Type>
+HWY_NOINLINE size_t look_up(uint8_t* values, const char* source, size_t group, size_t groups,
+                            const uint32_t* peaks) {
+  constexpr size_t kGroupBytes = kGroupElements * width(Type);
+  const auto& tables = Float8Tables<Type>::get();
+  Lookup<Type> lookup(tables.under(peaks[0]));
+  for (; group < groups; ++group) {
+    if constexpr (kernels::has_groups(Packed)) lookup = Lookup<Type>(tables.under(peaks[group]));
+    if (!lookup.encode_group(values + (group * kGroupElements), source + (group * kGroupBytes),
+                             groups * kGroupBytes)) {
+      break;
+    }
+  }
+  return group;
 }
 
 // As encode, by tables where they serve. `peaks` have the bits of `Type`.
@@ -207,27 +238,19 @@ template <tw_dtype Packed, tw_dtype Type>
 HWY_INLINE void encode_fastest(uint8_t* values, const char* source, size_t groups,
                                const float* inverses, const uint32_t* peaks) {
   constexpr size_t kGroupBytes = kGroupElements * width(Type);
-  constexpr size_t kStride = kernels::has_groups(Packed) ? 1 : 0;
-  const size_t ahead_bytes = groups * kGroupBytes;
-  const auto by_floats = [&](size_t first, size_t count) HWY_ATTR {
-    encode<Packed, Type>(values + (first * kGroupElements), source + (first * kGroupBytes), count,
-                         inverses + (first * kStride), ahead_bytes);
-  };
-  size_t group = 0;
-  if constexpr (kernels::has_float8(Packed) && Type != TW_FLOAT32) {
-    const auto& tables = Float8Tables<Type>::get();
-    // They pay only while most groups have no zero and nothing far below the peak.
-    for (size_t misses = 0; group < groups && misses <= 2 + (group / 4); ++group) {
-      if (HWY_LIKELY(
-              look_up<Type>(values + (group * kGroupElements), source + (group * kGroupBytes),
-                            tables.under(static_cast<int>(peaks[group * kStride])), ahead_bytes))) {
-        continue;
-      }
-      by_floats(group, 1);
-      ++misses;
+  for (size_t group = 0, misses = 0; group < groups; ++misses) {
+    size_t count = groups;
+    if constexpr (kernels::has_float8(Packed) && Type != TW_FLOAT32) {
+      group = look_up<Packed, Type>(values, source, group, groups, peaks);
+      if (group == groups) return;
+      // Tables pay only while most groups have no zero and nothing far below the peak.
+      count = misses < 2 + (group / 4) ? 1 : groups - group;
     }
+    encode<Packed, Type>(values + (group * kGroupElements), source + (group * kGroupBytes), count,
+                         inverses + (kernels::has_groups(Packed) ? group : 0),
+                         groups * kGroupBytes);
+    group += count;
   }
-  if (group < groups) by_floats(group, groups - group);
 }
 
 // Magnitudes are ordered as their bits are, so they are compared without conversion.
@@ -345,7 +368,7 @@ void encode_by(uint8_t* values, const char* source, size_t groups, float inverse
 }
 
 template <tw_dtype Packed, tw_dtype Type>
-void quantize_as(void* target, const void* row, size_t elements) {
+HWY_FLATTEN void quantize_as(void* target, const void* row, size_t elements) {
   constexpr size_t kGroupBytes = Peaks<Type>::kGroupBytes;
   packing::write_frame(target, Packed, elements);
   auto* values = kernels::at<uint8_t>(target, kernels::packed_values(Packed));
