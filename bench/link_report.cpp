@@ -87,14 +87,13 @@ std::vector<Verdict> judge(std::span<const Measurement> results, std::optional<d
 
 }  // namespace
 
-void print_link_report(std::span<const Measurement> results, std::optional<double> gbits,
-                       bool json) {
-  const std::vector<Verdict> verdicts = judge(results, gbits);
-  if (json) {
-    harness::print_json(
-        {{"results", std::vector(results.begin(), results.end())}, {"targets", verdicts}});
-    return;
-  }
+harness::Json link_report(std::span<const Measurement> results, std::optional<double> gbits) {
+  return {{"gbits", gbits ? harness::Json(*gbits) : harness::Json()},
+          {"results", std::vector(results.begin(), results.end())},
+          {"targets", judge(results, gbits)}};
+}
+
+void print_link_report(std::span<const Measurement> results, std::optional<double> gbits) {
   const Measurement& launch = results.front();
   fmt::print("### {} on {} hosts, {}\n\nMedians in µs. All results were verified.\n\n",
              harness::counted(launch.ranks, "rank"), launch.shape.hosts,
@@ -121,7 +120,7 @@ void print_link_report(std::span<const Measurement> results, std::optional<doubl
     }
   }
   fmt::print("{}\n", table.markdown());
-  print_verdicts(verdicts);
+  print_verdicts(judge(results, gbits));
 }
 
 }  // namespace tilewire::bench

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <exception>
 #include <filesystem>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct Options {
   std::string routing_dir;
   size_t piece_bytes = 0;
   std::optional<double> link_gbits;
+  std::string save;
 };
 
 struct SuiteShape {
@@ -73,6 +75,11 @@ std::vector<Request> suite_requests(const Comm& world, const Options& options) {
     request.hidden = shape.hidden;
     request.routing.top_k = shape.top_k;
     request.routing.num_experts = shape.num_experts;
+    // A round then takes seconds, which the link alone decides.
+    if (options.link_gbits && shape.tokens > 128 && !request.method.rounds) {
+      request.method.warmup = 2;
+      request.method.rounds = 10;
+    }
     if (shape.file) request.routing.file = std::filesystem::path(options.routing_dir) / shape.file;
   }
   return requests;
@@ -93,9 +100,9 @@ Pieces fastest_pieces(const Comm& world, const harness::Problem& problem, const 
   std::ranges::transform(sizes, variants.begin(),
                          [&](size_t bytes) { return mpi_entrant({bytes, bytes, slow_link}); });
   harness::Method trial = options.request.method;
-  trial.warmup = options.quick ? 1 : 5;
-  trial.rounds =
-      std::clamp<int64_t>((128 << 20) / batch_bytes / world.size(), 5, options.quick ? 5 : 101);
+  trial.warmup = options.quick || slow_link ? 1 : 5;
+  trial.rounds = std::clamp<int64_t>((128 << 20) / batch_bytes / world.size(), slow_link ? 3 : 5,
+                                     options.quick ? 5 : 101);
   const auto scores = harness::measure(world, problem, variants, trial).scores;
   const auto fastest = [&](harness::Timing harness::Score::* call) {
     const auto median = [&](const harness::Score& score) { return (score.*call).median_us; };
@@ -127,10 +134,18 @@ void run(const Options& options) {
     results.push_back(harness::measure(world, problem, entrants, request.method));
   }
   if (world.rank() != 0) return;
-  if (across_hosts) {
-    print_link_report(results, options.link_gbits, options.request.json);
-  } else {
+  if (!across_hosts) {
     print_report(results, options.request.json);
+    return;
+  }
+  const harness::Json report = link_report(results, options.link_gbits);
+  if (options.request.json) {
+    harness::print_json(report);
+  } else {
+    print_link_report(results, options.link_gbits);
+  }
+  if (!options.save.empty() && !(std::ofstream(options.save) << report << std::flush)) {
+    harness::fail("cannot write {}", options.save);
   }
 }
 
@@ -152,6 +167,7 @@ int parse_and_run(int argc, char** argv) {
       ->check(harness::between(1, 1 << 30));
   app.add_option("--link", options.link_gbits, "The rate of a slow link between hosts, in Gbit/s")
       ->check(CLI::PositiveNumber);
+  app.add_option("--save", options.save, "Between hosts: also write the JSON to this file");
   CLI11_PARSE(app, argc, argv);
 
   start_mpi();

@@ -28,6 +28,7 @@ inline void to_json(Json& json, const Score& score) {
 inline void to_json(Json& json, const Measurement& result) {
   json = {{"routing", result.routing},
           {"ranks", result.ranks},
+          {"ranks_per_core", result.ranks_per_core},
           {"oversubscribed", result.oversubscribed},
           {"tokens", result.shape.tokens},
           {"hidden", result.shape.hidden},

@@ -317,6 +317,7 @@ Measurement measure(const Comm& world, const Problem& problem, std::span<const E
       .shape = shape,
       .ranks = info.size,
       .crossing_tokens = crossing_tokens(world, problem, hosts, method.seed, batches),
+      .ranks_per_core = gather_one(world, ranks_per_core(world, hosts)).front(),
       .oversubscribed = oversubscribed(world),
       .cold = method.cold,
       .warmup = method.warmup,

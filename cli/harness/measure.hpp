@@ -64,6 +64,7 @@ struct Measurement {
   int ranks = 0;
   // Pairs of a token and another host that it goes to: the mean for one host in one round.
   double crossing_tokens = 0;
+  size_t ranks_per_core = 1;  // on rank 0's host
   bool oversubscribed = false;
   bool cold = false;
   int64_t warmup = 0;
