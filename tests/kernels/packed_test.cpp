@@ -188,7 +188,8 @@ TEST_P(PackedRows, GoldenRowsHaveTheirBytes) {
 
 TEST_P(PackedRows, AnyLengthAlignmentAndMagnitudeIsPackedAsDefined) {
   for (size_t trial = 0; trial < 360; ++trial) {
-    const size_t elements = trial < 12 ? 0 : trial < 24 ? 8192 + 300 : random_() % (trial * 4);
+    // The first dozen are empty, and the second longer than one pass takes.
+    const size_t elements = trial < 24 ? trial / 12 * 8500 : random_() % (trial * 4);
     const tw_dtype dtype = kRowTypes[trial % 3];
     const int exponent = dtype == TW_FLOAT16 ? static_cast<int>(random_() % 36) - 24
                                              : static_cast<int>(random_() % 260) - 140;

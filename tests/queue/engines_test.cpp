@@ -17,7 +17,6 @@
 namespace tilewire::test {
 namespace {
 
-using kernels::kNoWord;
 using kernels::QueuePair;
 using kernels::RemoteWrite;
 using sim::Block;
@@ -210,7 +209,7 @@ class CpuEngine : public testing::Test, protected Network {
   }
   bool poll() override { return ++polls_, false; }
 
-  char* place(uint32_t rank, size_t offset = kFree) const {
+  [[nodiscard]] char* place(uint32_t rank, size_t offset = kFree) const {
     return routes_.link.direct(rank, offset);
   }
 

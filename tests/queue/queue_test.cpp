@@ -165,14 +165,16 @@ void exchange_all(Rank& self) {
 }
 
 // The doorbells' 32 bits wrap, and ranks have their two cores on any machine.
-const Environment kWrapping = {{"TILEWIRE_COUNTER_START", "4294967280"}, {"TILEWIRE_THREADS", "2"}};
+Environment wrapping() {
+  return {{"TILEWIRE_COUNTER_START", "4294967280"}, {"TILEWIRE_THREADS", "2"}};
+}
 
 TEST(QueuePairs, CarryAnyLengthBetweenAllRanksOfAHost) {
-  for (const int ranks : {1, 3}) run_ranks(ranks, {.environment = kWrapping}, exchange_all);
+  for (const int ranks : {1, 3}) run_ranks(ranks, {.environment = wrapping()}, exchange_all);
 }
 
 TEST(QueuePairs, CarryAnyLengthBetweenHosts) {
-  run_ranks(3, {.environment = kWrapping, .hosts = Hosts::blocks({1, 2})}, [](Rank& self) {
+  run_ranks(3, {.environment = wrapping(), .hosts = Hosts::blocks({1, 2})}, [](Rank& self) {
     exchange_all(self);
     exchange_letters(self, {.letters = 4, .slots = 2, .most_bytes = 2 * kMiB});
   });
@@ -180,7 +182,7 @@ TEST(QueuePairs, CarryAnyLengthBetweenHosts) {
 
 TEST(QueuePairs, CarryAnyLengthOnSim) {
   for (int seed = 0; seed < (full() ? 60 : 4); ++seed) {
-    run_ranks(1 + (seed % 3), on_sim(seed, seed % 2 == 0 ? kWrapping : Environment{}),
+    run_ranks(1 + (seed % 3), on_sim(seed, seed % 2 == 0 ? wrapping() : Environment{}),
               exchange_all);
   }
 }

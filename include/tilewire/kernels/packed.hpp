@@ -120,7 +120,7 @@ TW_FN void write_group(TW_GLOBAL void* row, tw_dtype packed, const TW_GLOBAL voi
   const Scaling by = scaling(packed, dtype, peak_bits);
   memcpy(at<char>(row, packed_scales(packed, elements) + (group * sizeof(float))), &by.scale,
          sizeof(float));
-  TW_GLOBAL uint8_t* values = at<uint8_t>(row, packed_values(packed));
+  auto* values = at<uint8_t>(row, packed_values(packed));
   for (size_t i = begin; i < end; ++i) {
     values[i] = encode(packed, dtype, read_float(bytes + (i * width), dtype), by.inverse);
   }

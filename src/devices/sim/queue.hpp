@@ -74,7 +74,7 @@ class Queue final : public Doorbell {
   void admit(const Processor& ringer, uint32_t blocks_left, Place place);
   void check(const Processor& ringer, const Work& work) const;
   void land_piece(Accepted& write);
-  void land_word(Accepted& write);
+  static void land_word(Accepted& write);
   void complete();
 
   Line tail_;
