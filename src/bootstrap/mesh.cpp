@@ -106,8 +106,8 @@ class Weaver {
     if (result == Socket::Result::kClosed || heard_.rank < own_.rank || !awaits(heard_.rank))
       return;
     greet(*socket, heard_.rank);
-    file(heard_.rank);
     mesh_.sockets[heard_.rank] = std::move(socket);
+    file(heard_.rank);
   }
 
   // A new socket has room for it.
@@ -124,6 +124,7 @@ class Weaver {
   }
 
   void file(uint32_t peer) {
+    TcpSocket::keep_alive(*mesh_.sockets[peer]);
     mesh_.cards[peer].assign_range(
         std::span(heard_.card).first(std::min<size_t>(heard_.bytes, heard_.card.size())));
   }

@@ -21,13 +21,8 @@ constexpr uint64_t kListenerMagic = 0x21'65'72'69'77'6c'69'74;
 // A frame is a length and that many sealed bytes. An empty one turns the caller away.
 using Length = uint32_t;
 
-// The peer's kernel answers these even for a stopped process. A silent host is lost after 10 s.
-constexpr int kIdleSeconds = 4;
-constexpr int kProbeSeconds = 1;
-constexpr int kProbes = 6;
-
-void set_option(const Fd& fd, int level, int name, int value) {
-  if (setsockopt(fd.get(), level, name, &value, sizeof(value)) != 0) fail_errno("set up a socket");
+void set_option(int fd, int level, int name, int value) {
+  if (setsockopt(fd, level, name, &value, sizeof(value)) != 0) fail_errno("set up a socket");
 }
 
 // An accepted socket inherits the options.
@@ -35,12 +30,8 @@ Fd create(const Address& address) {
   Fd fd = Fd::open("create a socket", [&] {
     return socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   });
-  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, kProbeSeconds);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
+  set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  set_option(fd.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   return fd;
 }
 
@@ -66,6 +57,14 @@ Fd TcpSocket::open_port(const Address& address) {
            address.text());
   }
   fail_errno("listen for the other hosts");
+}
+
+void TcpSocket::keep_alive(const Socket& socket) {
+  set_option(socket.fd(), SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket.fd(), IPPROTO_TCP, TCP_KEEPIDLE, 4);
+  set_option(socket.fd(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  // Unlike a count of probes, this also holds while sent bytes await their acknowledgement.
+  set_option(socket.fd(), IPPROTO_TCP, TCP_USER_TIMEOUT, 10'000);
 }
 
 void TcpSocket::listen() {

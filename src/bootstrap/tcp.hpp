@@ -23,6 +23,10 @@ class TcpSocket final : public Socket {
   // A listening descriptor. Port 0 takes any.
   static Fd open_port(const Address& address);
 
+  // Makes a connection fail when the peer's host has been silent for 10 s. The kernel answers for a
+  // stopped process too, so long as it has room for what is sent.
+  static void keep_alive(const Socket& socket);
+
   // `fd` is a listener from open_port, if there is one already.
   TcpSocket(const Address& address, const Digest& secret, Fd fd = {})
       : Socket(std::move(fd)), address_(address), secret_(secret) {}

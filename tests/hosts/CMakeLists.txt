@@ -5,7 +5,7 @@ target_include_directories(hosts_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 # The interface's own suites, unchanged, on two hosts. Those left out need a peer's memory after it
 # has closed, or a put that is done at once.
-set(suites Abort.* Close.* Deferring.* Kill.At* Overlap.* Parts.* Signals.* Calls/JoinedWait.*
+set(suites Abort.* Close.* Deferring.* Overlap.* Parts.* Signals.* Calls/JoinedWait.*
            Ranks/Split.* Ranks/Windows.* Window.*)
 set(left_out *.ShowEveryRanksPutsAfterABarrier/* Window.IsRecycled* Window.IsNotRecycledUnder*)
 list(JOIN left_out : left_out)

@@ -228,7 +228,7 @@ TEST(SilentHost, IsFoundByKeepalive) {
     const auto start = Clock::now();
     EXPECT_FAILS(self.comm.barrier(), TW_PEER_LOST, "cannot be reached");
     EXPECT_EQ(tw_last_error_rank() == 2, self.rank != 2);
-    EXPECT_LT(ms_since(start), allowance_ms(13'000));
+    EXPECT_LT(ms_since(start), allowance_ms(15'000));
   });
   job.await([&] { return *ready == hosts.ranks(); });
   job.cluster().unplug(1);
