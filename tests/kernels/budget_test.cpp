@@ -27,6 +27,14 @@ TEST(Budget, UnboundRanksShareTheCores) {
   EXPECT_EQ(Budget::of(std::vector(4, on_cores(0, 3)), 1).threads, 1U);
 }
 
+TEST(Budget, EachMachineSharesOutItsOwnCores) {
+  std::vector ranks{on_cores(0, 4), on_cores(0, 4), on_cores(0, 4)};
+  ranks[1].machine = {1};
+  EXPECT_EQ(Budget::of(ranks, 2).threads, 2U);
+  EXPECT_EQ(Budget::of(ranks, 1).threads, 4U);
+  EXPECT_EQ(Budget::of(ranks, 2).most_threads, 4U);
+}
+
 TEST(Budget, OnlyRanksThatShareACoreAreOversubscribed) {
   const std::vector ranks{on_cores(0, 1), on_cores(1, 1), on_cores(0, 1)};
   EXPECT_TRUE(Budget::of(ranks, 0).oversubscribed());
