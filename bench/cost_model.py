@@ -4,15 +4,18 @@ between hosts, compares it with them, and projects it to larger jobs. Prints Mar
 import argparse
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 # What TCP's payload is of an Ethernet frame, with timestamps and an MTU of 1,500.
 FRAME_EFFICIENCY = 1448 / 1514
 LANE_SLOTS = 4
+
+Vector = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,12 @@ class Call:
         return (self.hosts - 1) * (self.tokens * (token + 12 * self.top_k) + notices)
 
     @property
-    def work(self) -> np.ndarray:
+    def work(self) -> Vector:
         """What a core is charged for: messages, bytes that cross, and bytes of rows on the host."""
         rows = self.tokens * (self.top_k + 1) * 2 * self.hidden
-        return self.ranks_per_core * np.array([self.messages, self.link_bytes, rows])
+        return np.array([self.ranks_per_core * n for n in (self.messages, self.link_bytes, rows)])
 
-    def microseconds(self, prices: np.ndarray) -> float:
+    def microseconds(self, prices: Vector) -> float:
         core = float(self.work @ prices)
         if self.gbits is None:
             return core
@@ -77,20 +80,24 @@ def measured(path: Path) -> Iterator[tuple[Call, float]]:
                 result["ranks"] // result["hosts"],
                 result["ranks_per_core"],
                 launch["gbits"],
-                *(result[key] for key in ("tokens", "hidden", "top_k", "num_experts")),
-                kind=kind,
+                result["tokens"],
+                result["hidden"],
+                result["top_k"],
+                result["num_experts"],
+                kind,
             )
             yield call, result["contenders"][contender][timing]["median_us"]
 
 
-def fit(points: list[tuple[Call, float]]) -> np.ndarray:
+def fit(points: list[tuple[Call, float]]) -> Vector:
     """The prices with the least relative error where the link is not the limit."""
     relative = np.array([call.work / time for call, time in points if call.gbits is None])
-    return np.linalg.lstsq(relative, np.ones(len(relative)))[0]
+    return np.array(np.linalg.lstsq(relative, np.ones(len(relative)))[0], np.float64)
 
 
 def print_table(heading: list[str], rows: list[list[object]]) -> None:
-    for row in (heading, ["---:"] * len(heading), *rows):
+    lines: list[Sequence[object]] = [heading, ["---:"] * len(heading), *rows]
+    for row in lines:
         print("|", " | ".join(map(str, row)), "|")
     print()
 

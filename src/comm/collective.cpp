@@ -42,7 +42,8 @@ Failure verdict(const std::vector<Statement>& statements, int self) {
   return {TW_MISMATCH, message};
 }
 
-// The ranks whose notice of exchange `sequence` has not come.
+// The ranks whose notice of exchange `sequence` has not come, or else the one that its kernel
+// names.
 std::vector<int> absent_ranks(const Link& link, uint64_t sequence) {
   std::vector<int> absent;
   for (uint32_t rank = 0; rank < link.size(); ++rank) {
@@ -51,6 +52,8 @@ std::vector<int> absent_ranks(const Link& link, uint64_t sequence) {
     if (__atomic_load_n(word, __ATOMIC_RELAXED) != sequence)
       absent.push_back(static_cast<int>(rank));
   }
+  const uint64_t awaited = *link.direct<uint64_t>(link.rank(), control::kAwaited);
+  if (absent.empty() && awaited != 0) absent.push_back(static_cast<int>(awaited - 1));
   return absent;
 }
 
@@ -97,6 +100,7 @@ Collective::~Collective() {
     __atomic_store_n(link.direct<uint64_t>(link.rank(), control::kFinished), sequence(),
                      __ATOMIC_RELEASE);
   }
+  *link.direct<uint64_t>(link.rank(), control::kAwaited) = 0;
   comm_.in_collective_.store(false, std::memory_order_release);  // Pairs with the constructor.
 }
 

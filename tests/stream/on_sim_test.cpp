@@ -100,7 +100,7 @@ TEST(SimulatedStreams, FailWithoutAnyOneOfTheirGuards) {
     set_variable("TILEWIRE_HOST", std::to_string(hosts[self.rank]));
     self.comm = self.join_another();
     for (const tw_wire wire : {TW_WIRE_NATIVE, TW_WIRE_INT8}) {
-      const Layer layer{.hidden = 256, .dtype = TW_FLOAT16, .wire = wire};
+      const Layer layer{.hidden = 200, .dtype = TW_FLOAT16, .wire = wire};
       const ExpertParallel ep(self.comm, layer.options());
       for (const Weights weights : {Weights::kAtDispatch, Weights::kAtCombine}) {
         Round round(layer, std::to_underlying(weights), self.size, 16);

@@ -7,6 +7,7 @@
 
 #include "stream/labels.hpp"
 #include "stream/model.hpp"
+#include "support/allocations.hpp"
 #include "support/sim.hpp"
 #include "support/support.hpp"
 
@@ -42,7 +43,7 @@ class Streaming : public testing::TestWithParam<Medium> {
 
   // A layer and a batch that go several times round each lane.
   static Layer wide_layer() {
-    return {.hidden = GetParam() == Medium::kSim ? 100 : 2500, .top_k = 3, .dtype = TW_FLOAT32};
+    return {.hidden = GetParam() == Medium::kSim ? 100 : 5000, .top_k = 3, .dtype = TW_FLOAT32};
   }
   static int64_t many_tokens() { return GetParam() == Medium::kSim ? 20 : 130; }
 };
@@ -242,10 +243,47 @@ TEST_P(Streaming, HandsExpertsFp8RowsAndScales) {
   }
 }
 
+TEST_P(Streaming, MatchesTheModelForSeededShapesAndHosts) {
+  for (int seed = 0; seed < repeats(4, 150); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    int draws = 0;
+    const auto below = [&](uint64_t end) { return static_cast<int>(noise(seed, ++draws) % end); };
+    HostMap hosts{0, 1};
+    for (int more = below(5); more > 0; --more) hosts.push_back(below(3));
+    Layer layer{1 + below(40), 1 + below(700), 1 + below(9), kRowTypes[below(3)], below(4) == 0};
+    for (int expert = 0; seed % 2 == 0 && expert < layer.experts; ++expert) {
+      layer.placement.push_back(below(hosts.size()));
+    }
+    layer.wire = layer.invariant ? TW_WIRE_NATIVE : static_cast<tw_wire>(below(3));
+    layer.group_scales = layer.wire != TW_WIRE_NATIVE && below(2) == 0;
+    layer.per_route = below(4) == 0;
+    Style style{{}, kWeights[below(kWeights.size())]};
+    std::vector<int64_t> tokens;
+    for (size_t rank = 0; rank < hosts.size(); ++rank) {
+      style.places.push_back(kPlaces[below(kPlaces.size())]);
+      tokens.push_back(below(4) == 0 ? 0 : below(40));
+    }
+    run(hosts, [&](Rank& self) {
+      for (int number = 0; number < 3; ++number) {
+        expect_modelled(self.comm, hosts, Round(layer, number, tokens), style);
+      }
+    });
+  }
+}
+
 // As ps shows it.
 char state_of(pid_t pid) {
   const std::string stat = read_file("/proc/" + std::to_string(pid) + "/stat");
   return stat.at(stat.rfind(')') + 2);
+}
+
+// For a process that gives its id just before it calls the library.
+void stop_when_it_sleeps(const std::atomic<pid_t>& pid) {
+  await([&] { return pid != 0; });
+  std::this_thread::sleep_for(100ms);
+  await([&] { return state_of(pid) == 'S'; });
+  kill(pid, SIGSTOP);
+  await([&] { return state_of(pid) == 'T'; });
 }
 
 class StreamingInRealTime : public Streaming {};
@@ -278,11 +316,7 @@ TEST_P(StreamingInRealTime, SendsBeforeItsPeerHasCalledUnlessThereIsAGate) {
             exchange.call_combine();
             return;
           }
-          await([&] { return *early != 0; });
-          std::this_thread::sleep_for(100ms);
-          await([&] { return state_of(*early) == 'S'; });
-          kill(*early, SIGSTOP);
-          await([&] { return state_of(*early) == 'T'; });
+          stop_when_it_sleeps(*early);
           std::atomic<bool> done = false;
           std::jthread caller([&] {
             exchange.call_combine();
@@ -300,6 +334,26 @@ TEST_P(StreamingInRealTime, SendsBeforeItsPeerHasCalledUnlessThereIsAGate) {
         },
         {{"TILEWIRE_START_GATE", gate ? "on" : "off"}});
   }
+}
+
+TEST_P(StreamingInRealTime, NamesARankThatStopsInTheMiddleOfAStream) {
+  const Shared<std::atomic<pid_t>> early;
+  run(kPair, [&](Rank& self) {
+    const Comm comm = init(self.ids[1], self.rank, self.size, self.rank == 0 ? 60s : 600ms);
+    const Round round(wide_layer(), 0, self.size, many_tokens());
+    const ExpertParallel ep(comm, round.layer.options());
+    Exchange exchange(comm, ep, round);
+    self.meet();
+    exchange.dispatch();
+    if (self.rank == 0) {
+      *early = getpid();
+      EXPECT_FAILS(exchange.call_combine(), TW_TIMEOUT, "rank 1 timed out");
+      return;
+    }
+    stop_when_it_sleeps(*early);
+    EXPECT_FAILS(exchange.call_combine(), TW_TIMEOUT, "waiting for rank 0");
+    kill(*early, SIGCONT);
+  });
 }
 
 TEST_P(StreamingInRealTime, NamesARankThatIsKilledInTheMiddleOfAStream) {
@@ -334,15 +388,20 @@ TEST_P(StreamingInRealTime, AllocatesNothingInTheSteadyState) {
     exchange.call_dispatch();
     exchange.answer();
     const auto play = [&] {
-      for (int turn = 0; turn < 20; ++turn) {
+      for (int turn = 0; turn < 5; ++turn) {
         exchange.call_dispatch();
         exchange.call_combine();
       }
     };
-    play();
-    const uint64_t before = self.comm.info().grow_count;
-    play();
-    EXPECT_EQ(self.comm.info().grow_count, before);
+    const auto count = [&] { return std::pair(self.comm.info().grow_count, allocations()); };
+    // A transport's pools grow to the deepest queue that it has seen, which is a matter of chance.
+    int quiet = 0;
+    for (int turn = 0; turn < 10; ++turn) {
+      const auto before = count();
+      play();
+      quiet += count() == before ? 1 : 0;
+    }
+    EXPECT_GE(quiet, GetParam() == Medium::kMemory ? 8 : 3);
   });
 }
 

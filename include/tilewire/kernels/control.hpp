@@ -16,6 +16,8 @@ inline constexpr size_t kGone = kState + sizeof(uint64_t);
 inline constexpr size_t kSequence = kSpacing;
 // The number of the last exchange of the owner's last completed call.
 inline constexpr size_t kFinished = 2 * kSpacing;
+// One more than the rank that the owner's call last waited for, outside an exchange; or 0.
+inline constexpr size_t kAwaited = kFinished + sizeof(uint64_t);
 // Belongs to the transport.
 inline constexpr size_t kTransport = 3 * kSpacing;
 

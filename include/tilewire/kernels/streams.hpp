@@ -9,6 +9,7 @@
 #pragma once
 
 #include "tilewire/kernels/blocks.hpp"
+#include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/queue_pair.hpp"
 #include "tilewire/kernels/routes.hpp"
@@ -33,6 +34,7 @@ struct Track {
   // What the chunk last waited for, if anything. Polling that is cheaper than trying the chunk.
   const TW_GLOBAL uint64_t* word;
   uint64_t tag;
+  uint32_t writer;  // its rank
 };
 
 // Whose cores meet.
@@ -106,14 +108,17 @@ class Streams {
       return forward(core, pipe_of(stream), track);
     };
     bool moved = false;
+    uint32_t awaited = kNoRank;
     for (uint32_t stream = 0; stream < layout_.streams; ++stream) {
-      if (workers_.mine() && attempt(core, workers_, layout_.work, stream, work)) moved = true;
+      if (workers_.mine() && attempt(core, workers_, layout_.work, stream, work, awaited))
+        moved = true;
       if (!senders_.mine()) continue;
-      while (attempt(core, senders_, layout_.sends, stream, send)) moved = true;
+      while (attempt(core, senders_, layout_.sends, stream, send, awaited)) moved = true;
       // A core that also works will be away for long; one that only sends rings for a batch.
       if (workers_.mine() || stream + 1 == layout_.streams) queue_.ring(core);
     }
     pay(core);
+    if (!moved) note(core, awaited);
     return moved;
   }
 
@@ -138,9 +143,11 @@ class Streams {
     if (track.chunk < depth()) return true;
     const uint64_t before = tag(track.chunk - depth());
     // Pairs with the signal in credit: the target has read the slot, so the link is done with it.
-    if (!await(core, track, word(pipe.credits + (slot(track) * kLineBytes)), before)) return false;
+    if (!await(core, track, pipe.target, word(pipe.credits + (slot(track) * kLineBytes)), before))
+      return false;
     // Pairs with the signal in forward. An empty chunk is credited without being sent.
-    return pipe.direct || await(core, track, word(pipe.out, track, Staging::kTaken), before);
+    return pipe.direct ||
+           await(core, track, pipe.source, word(pipe.out, track, Staging::kTaken), before);
   }
 
   // Where to write the chunk.
@@ -174,12 +181,14 @@ class Streams {
   [[nodiscard]] TW_FN bool arrived(Core& core, const Pipe& pipe, Track& track) const {
     // Pairs with the signal in commit, or with the word of the write in forward.
     if (pipe.direct || !layout_.framed)
-      return await(core, track, word(pipe.in, track, Staging::kFilled), tag(track.chunk));
+      return await(core, track, pipe.source, word(pipe.in, track, Staging::kFilled),
+                   tag(track.chunk));
     TW_GLOBAL char* message = own(pipe.in, track);
     size_t count = 1;
     for (size_t block = 0; block < count; ++block) {
       // Pairs with the link's delivery of that block.
-      if (!await(core, track, &blocks::flag(message, block)->tag, tag(track.chunk))) return false;
+      if (!await(core, track, pipe.source, &blocks::flag(message, block)->tag, tag(track.chunk)))
+        return false;
       if (block == 0) count = framed_length(core, message) / blocks::kBytes;
     }
     return true;
@@ -239,9 +248,11 @@ class Streams {
     }
     const Staging staging(args_.staging, self);
     for (uint32_t position = members.begin; position < members.end; ++position) {
+      const uint32_t rank = hosts.rank_at[position];
       // Pairs with the signal above: all that the member's cores did before they arrived.
-      if (!core.reached(word(staging.meeting(hosts.rank_at[position])), expected, place))
-        return false;
+      if (core.reached(word(staging.meeting(rank)), expected, place)) continue;
+      note(core, rank);
+      return false;
     }
     meeting_ = Meeting::kNone;
     ++meetings_;
@@ -256,6 +267,13 @@ class Streams {
     size_t offset = 0;
     uint64_t tag = 0;
   };
+
+  // For the message of a timeout.
+  template <class Core>
+  TW_FN void note(Core& core, uint32_t awaited) const {
+    if (core.index() == 0 && awaited != kNoRank)
+      link_.mark(core, link_.rank(), control::kAwaited, awaited + 1);
+  }
 
   template <class Core>
   TW_FN void pay(Core& core) {
@@ -293,10 +311,11 @@ class Streams {
   }
 
   template <class Core>
-  TW_FN static bool await(Core& core, Track& track, const TW_GLOBAL uint64_t* word, uint64_t tag,
-                          Place place = TW_HERE) {
+  TW_FN static bool await(Core& core, Track& track, uint32_t writer, const TW_GLOBAL uint64_t* word,
+                          uint64_t tag, Place place = TW_HERE) {
     track.word = word;
     track.tag = tag;
+    track.writer = writer;
     return core.reached(word, tag, place);
   }
 
@@ -313,19 +332,21 @@ class Streams {
                                  uint32_t chunks) const {
     for (const uint32_t end = chunk + depth(); chunk < smaller(end, chunks); ++chunk) {
       if (((stream * depth()) + (chunk % depth())) % role.count == role.index)
-        return {chunk, chunks, nullptr, 0};
+        return {chunk, chunks, nullptr, 0, kNoRank};
     }
-    return {chunks, chunks, nullptr, 0};
+    return {chunks, chunks, nullptr, 0, kNoRank};
   }
 
   template <class Core, class Action>
-  TW_FN bool attempt(Core& core, Role role, size_t tracks, uint32_t stream, Action& action) {
+  TW_FN bool attempt(Core& core, Role role, size_t tracks, uint32_t stream, Action& action,
+                     uint32_t& awaited) {
     TW_GLOBAL Track* kept = at<Track>(core.scratch(), tracks) + stream;
     Track track = core.load(kept);
     if (track.chunk == track.chunks) return false;
     // Only a hint, which pairs with nothing: `action` waits for itself.
-    if (track.word != nullptr && core.acquire(track.word) < track.tag) return false;
-    const bool done = action(stream, track);
+    const bool vain = track.word != nullptr && core.acquire(track.word) < track.tag;
+    const bool done = !vain && action(stream, track);
+    if (!done && track.writer != kNoRank && track.writer != link_.rank()) awaited = track.writer;
     if (done) track = seek(role, stream, track.chunk + 1, track.chunks);
     core.store(kept, track);
     if (track.chunk == track.chunks) --unfinished_;
@@ -336,7 +357,8 @@ class Streams {
   TW_FN bool forward(Core& core, const Pipe& pipe, Track& track) {
     const uint64_t own_tag = tag(track.chunk);
     // Both pair with the signal in commit.
-    if (!await(core, track, word(pipe.out, track, Staging::kFilled), own_tag)) return false;
+    if (!await(core, track, pipe.source, word(pipe.out, track, Staging::kFilled), own_tag))
+      return false;
     const size_t bytes = core.acquire(word(pipe.out, track, Staging::kLength));
     RemoteWrite write{pipe.target, data(pipe.in, track), own(pipe.out, track), bytes};
     if (!layout_.framed) {
