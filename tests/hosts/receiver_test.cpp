@@ -13,7 +13,7 @@ constexpr size_t kArenaBytes = 64;
 constexpr Digest kKey{1, 2, 3};
 
 class Receiving : public testing::Test, public Receiver::Owner {
- protected:
+ public:
   static Header header_of(uint64_t number, std::initializer_list<Operation> operations) {
     Header header{.key = kKey, .source = 1, .number = number};
     for (const Operation& operation : operations) header.operations.at(header.count++) = operation;
