@@ -250,7 +250,7 @@ TEST(Facts, NameTheVersionTheTypesAndEachSettingOnce) {
                               std::to_string(TW_VERSION_PATCH));
   EXPECT_STREQ(tw_dtype_name(TW_BFLOAT16), "bfloat16");
   EXPECT_STREQ(tw_dtype_name(TW_INT64), "int64");
-  EXPECT_STREQ(tw_dtype_name(static_cast<tw_dtype>(7)), "unknown");
+  EXPECT_STREQ(tw_dtype_name(static_cast<tw_dtype>(8)), "unknown");
 
   std::set<std::string> names;
   for (size_t index = 0; const tw_setting* setting = tw_setting_at(index); ++index) {

@@ -45,6 +45,7 @@ Exchange::Exchange(const Comm& comm, const ExpertParallel& ep, Round round, Styl
     : comm_(comm),
       ep_(ep),
       rank_(comm.rank()),
+      levels_(comm.info().hosts > 1 ? 2 : 1),
       round_(std::move(round)),
       style_(std::move(style)),
       routes_(routes_to(round_, rank_)) {
@@ -150,7 +151,6 @@ double Exchange::weight(const Token& token, int64_t slot) const {
 }
 
 void Exchange::check_sums() const {
-  const int levels = comm_.info().hosts > 1 ? 2 : 1;
   const Layer& layer = round_.layer;
   const std::vector<int32_t> owners = layer.owners(static_cast<int>(round_.batches.size()));
   for (int64_t t = 0; t < std::ssize(batch()); ++t) {
@@ -161,13 +161,13 @@ void Exchange::check_sums() const {
       if (token.ids[slot] < 0) continue;
       terms.push_back({weight(token, slot), round_.answer(token, slot)});
       const int owner = owners[token.ids[slot]];
-      if (!layer.invariant && owner != rank_ && (levels == 2 || place(owner) == Place::kPrivate))
+      if (!layer.invariant && owner != rank_ && (levels_ == 2 || place(owner) == Place::kPrivate))
         exact = false;
     }
     const Row got = load_row(out.matrix(), t);
     for (int64_t col = 0; col < layer.hidden; ++col) {
       const double value = decode(got[col], layer.dtype);
-      const Sum sum = weighted_sum(terms, col, layer.dtype, levels);
+      const Sum sum = weighted_sum(terms, col, layer.dtype, levels_);
       const double rounded = round_to(layer.dtype, sum.float32);
       require(!exact || same(value, rounded), "token {}, column {} is {}, not exactly {}", t, col,
               value, rounded);

@@ -72,6 +72,7 @@ class Exchange {
   const Comm& comm_;
   const ExpertParallel& ep_;
   int rank_;
+  int levels_;  // of partial sums
   Round round_;
   Style style_;
   std::vector<Route> routes_;
