@@ -32,22 +32,33 @@ class Call:
     experts: int
     kind: str  # "dispatch", "combine" or "int8 combine"
 
-    @property
-    def chunks(self) -> int:
-        chunk_bytes = min(max((512 << 10) // (self.hosts - 1), 32 << 10), 250 << 10)
-        return math.ceil(self.tokens / max(1, chunk_bytes // (2 * self.hidden)))
+    def reach(self, tokens: int = 1) -> float:
+        """The chance that any of so many tokens goes to a given host."""
+        elsewhere = self.experts - self.experts // self.hosts
+        miss = math.comb(elsewhere, self.top_k) / math.comb(self.experts, self.top_k)
+        return 1 - miss**tokens
 
     @property
-    def messages(self) -> int:
-        # Between two hosts, credits leave with chunks.
+    def chunk_tokens(self) -> int:
+        chunk_bytes = min(max((512 << 10) // (self.hosts - 1), 32 << 10), 250 << 10)
+        routes = 12 * self.top_k if self.kind == "dispatch" else 0
+        return max(1, chunk_bytes // (2 * self.hidden + routes))
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.tokens / self.chunk_tokens)
+
+    @property
+    def messages(self) -> float:
+        # Combine sends no empty chunk. Between two hosts, credits leave with chunks.
+        sent = self.chunks * (1 if self.kind == "dispatch" else self.reach(self.chunk_tokens))
         credits = max(0, self.chunks - LANE_SLOTS) if self.hosts > 2 else 0
-        return (self.hosts - 1) * (self.members + self.chunks + credits)
+        return (self.hosts - 1) * (self.members + sent + credits)
 
     @property
     def link_bytes(self) -> float:
-        elsewhere = self.experts - self.experts // self.hosts
-        reach = 1 - math.comb(elsewhere, self.top_k) / math.comb(self.experts, self.top_k)
-        token = reach * (self.hidden + 32 if self.kind == "int8 combine" else 2 * self.hidden)
+        row = self.hidden + 32 if self.kind == "int8 combine" else 2 * self.hidden
+        token = self.reach() * row
         if self.kind != "dispatch":
             return (self.hosts - 1) * self.tokens * token
         notices = self.members * 4 * self.experts
@@ -118,7 +129,7 @@ def main() -> None:
         cases.setdefault(replace(call, kind=""), []).append(
             f"{predicted:.0f} ({predicted / time - 1:+.0%})"
         )
-    print("Predicted µs, and how far that is from the measurement:\n")
+    print("Predicted µs, and the error. The prices were fitted to the unshaped rows.\n")
     print_table(
         ["Gbit/s", "Hosts", "Tokens", *kinds],
         [
@@ -135,7 +146,7 @@ def main() -> None:
                 f"{hosts} x 8",
                 gbits,
                 tokens,
-                call.messages,
+                f"{call.messages:.0f}",
                 f"{call.link_bytes / 1e6:.1f}",
                 *(f"{replace(call, kind=kind).microseconds(prices):.0f}" for kind in kinds),
             ]

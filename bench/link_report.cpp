@@ -98,8 +98,8 @@ void print_link_report(std::span<const Measurement> results, std::optional<doubl
   fmt::print("### {} on {} hosts, {}\n\nMedians in µs. All results were verified.\n\n",
              harness::counted(launch.ranks, "rank"), launch.shape.hosts,
              gbits ? fmt::format("{:g} Gbit/s", *gbits) : "unshaped");
-  Table::Row headings{"T, H, K, E", "",    "dispatch",      "combine",
-                      "both",       "p99", "mpi / combine", "mpi / both"};
+  Table::Row headings{"T, H, K, E", "",       "dispatch",      "combine",   "both",
+                      "p99",        "rounds", "mpi / combine", "mpi / both"};
   if (gbits) headings.emplace_back("link filled");
   Table table(headings, 2);
   for (const Measurement& result : results) {
@@ -111,7 +111,8 @@ void print_link_report(std::span<const Measurement> results, std::optional<doubl
           figure(score.dispatch.median_us),
           figure(score.combine.median_us),
           figure(score.total.median_us),
-          figure(score.total.p99_us)};
+          result.rounds >= 100 ? figure(score.total.p99_us) : "",
+          fmt::to_string(result.rounds)};
       for (const Call call : {&Score::combine, &Score::total}) {
         row.push_back(speedup(result, score, call).transform(times).value_or(""));
       }

@@ -75,7 +75,9 @@ constexpr auto kSettings = std::to_array<Setting>({
        return parse_number<uint64_t>(value).has_value();
      }},
     {"TILEWIRE_SIM_CORES", "1 to 4, by the seed",
-     "Simulated cores of a rank that share a dispatch or combine, 1 to 1024.", false,
+     "Simulated cores of a rank that share a dispatch or combine, 1 to 1024. Equal on all ranks "
+     "that stream.",
+     false,
      [](View value, Settings& s) {
        return parse_at_least(1, value, s.sim_cores) && s.sim_cores <= kMostCores;
      }},
@@ -91,7 +93,7 @@ constexpr auto kSettings = std::to_array<Setting>({
      "Whether a token with several experts on a peer is sent once and copied there: auto, always "
      "or never.",
      false, parse_relay},
-    {"TILEWIRE_SENDERS", "none on a CPU; a third of the cores on sim",
+    {"TILEWIRE_SENDERS", "0; on sim, a third of TILEWIRE_SIM_CORES, or 1",
      "Cores of a streaming dispatch or combine that only send, each on a queue pair of its own. "
      "With "
      "0, the first core sends too.",

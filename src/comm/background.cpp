@@ -28,9 +28,9 @@ class Deaf final : public Supervisor {
 
 }  // namespace
 
-// A second thread would end the replay by seed. So on sim a call runs when it is needed: in a finish
-// or a later collective call, or here for a task that has deferred on it. If nothing can move
-// without it, the ranks run free, and the thread takes over.
+// A second thread would end the replay by seed. So on sim a call runs when it is needed: in a
+// finish or a later collective call, or here for a task that has deferred on it. If nothing can
+// move without it, the ranks run free, and the thread takes over.
 class Background::Simulated final : public sim::Actor {
  public:
   Simulated(Background& background, sim::Device& device)

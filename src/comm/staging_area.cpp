@@ -5,14 +5,13 @@
 #include <utility>
 
 #include "comm/collective.hpp"
-#include "tilewire/kernels/streams.hpp"
 
 namespace tilewire {
 
 void StagingArea::reserve(Collective& call, std::string_view call_text,
                           const kernels::StagingView& wanted) {
   // Tags would wrap after twice this many exchanges, so by then the staging is made anew.
-  constexpr uint64_t kLifetime = uint64_t{1} << (63 - kernels::StreamArgs::kChunkBits);
+  constexpr uint64_t kLifetime = uint64_t{1} << (63 - kernels::StagingView::kStepBits);
   if (wanted.slot_bytes <= slot_bytes_ && call.sequence() - born_ < kLifetime) return;
 
   Communicator& comm = call.comm();
@@ -23,8 +22,9 @@ void StagingArea::reserve(Collective& call, std::string_view call_text,
     block = comm.take(kernels::Staging(next, comm.rank(), 0).bytes() +
                       kernels::StagingView::kAlignment);
     std::memset(block.data(), 0, block.bytes());
-    return Signature(fmt::format("{}, to set up lanes of {} slots of {} bytes", call_text,
-                                 next.depth, next.slot_bytes));
+    return Signature(fmt::format("{}, to set up lanes of {} slots of {} bytes{}", call_text,
+                                 next.depth, next.slot_bytes,
+                                 comm.sim() != nullptr ? " (see TILEWIRE_SIM_CORES)" : ""));
   });
   // A peer's notice follows all that it has sent, so nothing more can come to the old block.
   offsets_ = call.all_gather(

@@ -27,7 +27,8 @@ struct Plan {
 
   [[nodiscard]] int64_t* counts() const { return kernels::at<int64_t>(block.data(), 0); }
   [[nodiscard]] kernels::Party* parties() const {
- return kernels::at<kernels::Party>(block.data(), parties_at); }
+    return kernels::at<kernels::Party>(block.data(), parties_at);
+  }
   // How a kernel on a GPU is called for `signature`.
   [[nodiscard]] cuda::Call gpu_call(const Signature& signature) const {
     return {signature.hash(), kernels::at<uint64_t>(block.data(), round_at), !layer->enqueues()};

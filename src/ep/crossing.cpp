@@ -21,13 +21,13 @@ size_t chunk_bytes(const Communicator& comm, uint32_t hosts) {
   return std::clamp(kForAllHosts / (hosts - 1), kLeast, kMost);
 }
 
-// A lane keeps as many cores busy as it has slots.
-uint32_t lane_depth(const Communicator& comm) {
+// A lane keeps as many cores busy as it has slots. A lone one has as many again for the link.
+uint32_t lane_depth(const Communicator& comm, uint32_t hosts) {
   constexpr uint32_t kMost = 64;
   const Heritage& heritage = comm.heritage();
   if (heritage.world)
     return std::clamp<uint32_t>(heritage.settings.sim_cores.value_or(0), 3, kMost);
-  return std::clamp<uint32_t>(2 * heritage.budget.most_threads, 4, kMost);
+  return std::clamp<uint32_t>((hosts == 2 ? 2 : 1) * heritage.budget.most_threads, 4, kMost);
 }
 
 // A CPU's network has one lock, so a second sender would only wait for it.
@@ -48,7 +48,7 @@ Crossing::Crossing(Communicator& comm, const kernels::Layer& sent, const kernels
     : topology_(per_route ? Topology(std::views::iota(0, comm.size())) : comm.topology()),
       per_route_(per_route),
       wire_(wire),
-      depth_(lane_depth(comm)) {
+      depth_(lane_depth(comm, topology_.hosts())) {
   wire_.framed = comm.queue_pairs().view(1).whole_bytes >= kernels::blocks::kBytes;
   const size_t bytes = chunk_bytes(comm, topology_.hosts());
   dispatch_tokens_ =
@@ -70,7 +70,7 @@ Crossing::Crossing(Communicator& comm, const kernels::Layer& sent, const kernels
 }
 
 int64_t Crossing::most_tokens() const {
-  constexpr int64_t kChunks = (int64_t{1} << kernels::StreamArgs::kChunkBits) - 1;
+  constexpr int64_t kChunks = (int64_t{1} << kernels::StagingView::kStepBits) - 1;
   return kChunks * std::min(dispatch_tokens_, combine_tokens_);
 }
 

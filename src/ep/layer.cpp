@@ -173,7 +173,8 @@ size_t Layer::round_bytes(uint32_t tokens) const {
   const size_t plan = routes * (sizeof(kernels::Route) + sizeof(float));
   const size_t batch = tokens * shape_.row_bytes();
   const size_t results = (routes * shape_.row_bytes()) + batch + plan;
-  if (crossing_) return results + (crossing_->hosts().count * kernels::GuestTable(tokens, shape_.top_k).bytes);
+  if (crossing_)
+    return results + (crossing_->hosts().count * kernels::GuestTable(tokens, shape_.top_k).bytes);
   const size_t lanes = gains_by_relay() ? (ranks_ - 1) * (batch + plan) : 0;
   return results + std::max(lanes, inbox_bytes(tokens));
 }

@@ -145,9 +145,8 @@ Plan plan_from_origins(Collective& call, const std::shared_ptr<Communicator>& co
   sources.cols = 1;
   const Dispatched arrived = dispatch(call, courier.layer(), &rows, &sources, nullptr);
 
-  call.prepare([&] {
-    settle({kernels::at<const Claim>(arrived.rows.data(), 0), arrived.plan.rows}, plan);
-  });
+  call.prepare(
+      [&] { settle({kernels::at<const Claim>(arrived.rows.data(), 0), arrived.plan.rows}, plan); });
   call.barrier();  // Here the peers learn of a slot with two rows.
   publish_plan(call, plan);
   return plan;

@@ -19,8 +19,8 @@ void send_tables(Collective& call, const Crossing& crossing, Plan& plan) {
   kernels::Party own{0, plan.tokens, plan.has_weights};
   const auto sizes = call.all_gather(kSignature, own);
   plan.guests = call.prepare([&] {
-    return comm.take(
-        kernels::table_bytes(hosts, top_k, self, [&](uint32_t rank) { return sizes[rank].tokens; }));
+    return comm.take(kernels::table_bytes(hosts, top_k, self,
+                                          [&](uint32_t rank) { return sizes[rank].tokens; }));
   });
   own.tables = plan.guests.offset();
   std::ranges::copy(call.all_gather(kSignature, own), plan.parties());

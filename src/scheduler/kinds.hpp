@@ -34,7 +34,8 @@ class Kinds {
   template <class Core>
   [[nodiscard]] std::vector<kernels::Kind<Core>> table() const {
     std::vector<kernels::Kind<Core>> rows(kUsers);
-    rows[kCounter] = rows[kCall] = rows[kCompletion] = {kernels::poll_counter<Core>, nullptr, nullptr};
+    rows[kCounter] = rows[kCall] =
+        rows[kCompletion] = {kernels::poll_counter<Core>, nullptr, nullptr};
     rows[kSignal] = {kernels::poll_counter<Core>, retire<Core, retire_signal>, nullptr};
     rows[kCopy] = {kernels::poll_copy<Core>, retire<Core, retire_copy>, nullptr};
     for (const User& user : users_) {

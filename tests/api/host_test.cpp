@@ -174,8 +174,7 @@ TEST(Limits, OnAddressSpaceFailEveryRankOrNone) {
 }
 
 TEST(Limits, OnFileSizeGiveAnErrorAndNoSignal) {
-  EXPECT_FALSE(works_with(
-      RLIMIT_FSIZE, [] { return size_t{0}; }, 16 * kMiB, 1));
+  EXPECT_FALSE(works_with(RLIMIT_FSIZE, [] { return size_t{0}; }, 16 * kMiB, 1));
 }
 
 // The lines of a file that hold `part`.

@@ -39,7 +39,9 @@ TEST(SimulatedStreams, RoundsFollowEachOtherWithNoBarrierWhileOneRankIsSlow) {
     std::vector<Round> played;
     std::vector<Exchange> exchanges;
     for (int number = 0; number < 3; ++number) {
-      played.emplace_back(layer, number, self.size, 4);
+      std::vector<int64_t> tokens(self.size, 4);
+      tokens[number] = full() ? 70 : 9;  // More chunks than a lane has slots.
+      played.emplace_back(layer, number, tokens);
       exchanges.emplace_back(self.comm, ep, played.back()).dispatch();
     }
     const Window idle = self.comm.window(0);
@@ -125,7 +127,7 @@ TEST(SimulatedStreams, FailWithoutAnyOneOfTheirGuards) {
   };
   expect_every_guard_matters(
       {{2, rounds, cores(3, 1)}, {3, two_levels, cores(3, 1)}},
-      {"records.hpp", "streams.hpp", "stream_dispatch.hpp", "stream_combine.hpp"});
+      {"meetings.hpp", "records.hpp", "streams.hpp", "stream_dispatch.hpp", "stream_combine.hpp"});
 }
 
 }  // namespace

@@ -54,6 +54,16 @@ std::string name_of(const testing::TestParamInfo<Medium>& info) {
 INSTANTIATE_TEST_SUITE_P(Over, Streaming,
                          testing::Values(Medium::kMemory, Medium::kSim, Medium::kNetwork), name_of);
 
+TEST(StreamingOnASlowLink, GivesTheModelsBitsOnEveryTopology) {
+  for (const HostMap& hosts : {kPair, kTwoOfFour, kUneven}) {
+    const auto body = [&](Rank& self) {
+      const Layer layer{.experts = 64, .hidden = 5120, .top_k = 6, .dtype = TW_FLOAT16};
+      expect_modelled(self.comm, hosts, Round(layer, 0, self.size, full() ? 300 : 4), path(3));
+    };
+    EXPECT_EQ(start(Medium::kSlowNetwork, hosts, body).failures(), "");
+  }
+}
+
 TEST_P(Streaming, GivesTheModelsBitsOnEveryTopologyAndPath) {
   for (const HostMap& hosts : {kPair, kTwoOfFour, kUneven}) {
     run(hosts, [&](Rank& self) {
@@ -74,16 +84,12 @@ TEST_P(Streaming, GivesTheModelsBitsOnEveryTopologyAndPath) {
   }
 }
 
-TEST_P(Streaming, CarriesBatchesThatOutgrowItsLanesInBoundedMemory) {
+TEST_P(Streaming, CarriesBatchesThatOutgrowItsLanes) {
   run(kThree, [](Rank& self) {
     for (const bool invariant : {false, true}) {
       Layer layer = wide_layer();
       layer.invariant = invariant;
-      const ExpertParallel ep(self.comm, layer.options());
-      expect_modelled(self.comm, kThree, ep, Round(layer, 0, self.size, 1));
-      const uint64_t staging = self.comm.info().used_bytes;
-      expect_modelled(self.comm, kThree, ep, Round(layer, 1, self.size, many_tokens()), path(3));
-      EXPECT_EQ(self.comm.info().used_bytes, staging);
+      expect_modelled(self.comm, kThree, Round(layer, 1, self.size, many_tokens()), path(3));
     }
   });
 }
@@ -291,6 +297,58 @@ INSTANTIATE_TEST_SUITE_P(Over, StreamingInRealTime,
                          testing::Values(Medium::kMemory, Medium::kNetwork, Medium::kSlowNetwork),
                          name_of);
 
+TEST_P(StreamingInRealTime, StagesNoMoreForALargeBatchThanForASmallOne) {
+  if (GetParam() == Medium::kSlowNetwork) GTEST_SKIP() << "it would only take longer";
+  run(kPair, [](Rank& self) {
+    constexpr int64_t kHidden = 5000;
+    const ExpertParallel ep(self.comm, ep_options(2, kHidden, 1, TW_FLOAT32));
+    const auto held_beyond_rows = [&](int64_t tokens) {
+      std::vector<float> x(tokens * kHidden, 1);
+      const std::vector<int32_t> ids(tokens, 1 - self.rank);
+      const tw_matrix rows = tw_matrix_of(x.data(), TW_FLOAT32, tokens, kHidden);
+      const Dispatched arrived = ep.dispatch(rows, tw_matrix_of(ids.data(), TW_INT32, tokens, 1));
+      const std::vector<float> y(x.size(), 2);
+      ep.combine(tw_matrix_of(y.data(), TW_FLOAT32, tokens, kHidden), arrived, rows);
+      EXPECT_EQ(x, y);
+      // What a call has used and freed stays in the cache.
+      const tw_comm_info info = self.comm.info();
+      return info.used_bytes + info.cached_bytes - (x.size() * sizeof(float));
+    };
+    const uint64_t small = held_beyond_rows(1);
+    EXPECT_LT(held_beyond_rows(2000), small + (6 * kMiB));  // An arena grows with headroom.
+  });
+}
+
+// Rank 0 merges rank 1's rows for rank 2. Both are stopped in mid-stream while rank 1 gives up and
+// reuses its rows, and each then finds work to do before it learns of that.
+TEST_P(StreamingInRealTime, SendsNoRowsOfANeighbourThatHasGivenUp) {
+  const Shared<std::array<std::atomic<pid_t>, 3>> callers;
+  const Flag may_call;
+  run(kThree, [&](Rank& self) {
+    Round round(wide_layer(), 0, {0, 0, 60});
+    round.route([](const Token&, int64_t) { return 5; });
+    const ExpertParallel ep(self.comm, round.layer.options());
+    Exchange exchange(self.comm, ep, round);
+    exchange.dispatch();
+    if (self.rank != 1) {
+      if (self.rank == 2) await(may_call);
+      (*callers)[self.rank] = getpid();
+      EXPECT_FAILS(exchange.call_combine(), TW_ABORTED);
+      return;
+    }
+    std::jthread caller([&] { EXPECT_FAILS(exchange.call_combine(), TW_ABORTED); });
+    stop_when_it_sleeps((*callers)[0]);
+    *may_call = true;
+    stop_when_it_sleeps((*callers)[2]);
+    self.comm.abort();
+    caller.join();
+    scribble(exchange.y);
+    kill((*callers)[0], SIGCONT);
+    std::this_thread::sleep_for(100ms);
+    kill((*callers)[2], SIGCONT);
+  });
+}
+
 TEST_P(StreamingInRealTime, SharesALargeBatchAmongThreadsInAnyRoles) {
   for (const char* senders : {"0", "1"}) {
     run(kPair,
@@ -380,7 +438,7 @@ TEST_P(StreamingInRealTime, NamesARankThatIsKilledInTheMiddleOfAStream) {
   }
 }
 
-TEST_P(StreamingInRealTime, AllocatesNothingInTheSteadyState) {
+TEST_P(StreamingInRealTime, HasRoundsThatAllocateNothingOnceWarm) {
   run(kThree, [](Rank& self) {
     const Round round(wide_layer(), 0, self.size, 20);
     const ExpertParallel ep(self.comm, round.layer.options());

@@ -90,7 +90,7 @@ class Watch {
     if (lane_index() != 0) return;
     const kernels::DirectLink& link = frame.link;
     const uint32_t earlier = atomicCAS(&frame.control()->halt, 0, reason);
-    // Pairs with the acquires in look and Combine::owners_held_still. The fence keeps it ahead of
+    // Pairs with the acquires in look and kernels::held_still. The fence keeps it ahead of
     // whatever the stream does to this rank's memory next.
     Lane::release(link.direct<uint64_t>(link.rank(), kernels::control::kState),
                   earlier == 0 ? reason : earlier);

@@ -104,7 +104,7 @@ class Combine {
         [[fallthrough]];
       case Phase::kConfirm:
         if (!held_still(core, link(), link().size(), [](uint32_t rank) { return rank; }))
- return Step::kBlocked;  // until the core is stopped
+          return Step::kBlocked;  // until the core is stopped
         phase_ = Phase::kRelease;
         [[fallthrough]];
       case Phase::kRelease:

@@ -120,7 +120,8 @@ class Dispatch {
     const uint32_t self = link().rank();
     const TW_GLOBAL DispatchPeer* known = placement_.peers(core);
     size_t earlier_lanes = 0;
-    for (uint32_t rank = 0; rank < self; ++rank) earlier_lanes += lane_bytes(core.load(known + rank));
+    for (uint32_t rank = 0; rank < self; ++rank)
+      earlier_lanes += lane_bytes(core.load(known + rank));
     const size_t first = size_t{tokens.begin} * args_.layer.top_k;
     const size_t length = size_t{tokens.end - tokens.begin} * args_.layer.top_k;
     // As few puts as the rows allow, because each waits for its last line.
@@ -149,7 +150,8 @@ class Dispatch {
       const DispatchPeer source = core.load(known + rank);
       if (rank == self || lane_bytes(source) == 0) continue;
       core.invalidate(lane, lane_row(source.tokens, 0));
-      const Rows x{lane + lane_row(source.tokens, 0), static_cast<int64_t>(args_.layer.row_bytes())};
+      const Rows x{lane + lane_row(source.tokens, 0),
+                   static_cast<int64_t>(args_.layer.row_bytes())};
       fan_out(core, x, at<Route>(lane, 0), share(core, {0, source.tokens}), self);
       lane += lane_bytes(source);
     }

@@ -22,8 +22,8 @@ TW_FN constexpr uint64_t vary(uint64_t signature, uint64_t variant) {
 // How a collective kernel ended. Every rank finds the same.
 enum class Outcome : uint8_t {
   kDone,
-  kDisagreed,  // Signatures differed, or a rank refused. Nothing was moved.
-  kNeedsRoom,  // Some rank offered too little memory. Nothing was moved: grow, and launch again.
+  kDisagreed,     // Signatures differed, or a rank refused. Nothing was moved.
+  kNeedsRoom,     // Some rank offered too little memory. Nothing was moved: grow, and launch again.
   kNeedsWeights,  // Some rank had to send its weights first, and has: launch again.
 };
 
@@ -64,8 +64,9 @@ class Exchange {
     return receive(core, place);
   }
 
-  // The same in two halves, for a notice that every core knows at once, so that several can post it.
-  // This one posts to the peers `first`, `first + step` and so on, and each peer needs one that does.
+  // The same in two halves, for a notice that every core knows at once, so that several can post
+  // it. This one posts to the peers `first`, `first + step` and so on, and each peer needs one that
+  // does.
   template <class Core>
   TW_FN void open(Core& core, const Notice& notice, uint32_t first, uint32_t step) {
     begin(core);
@@ -172,8 +173,9 @@ class Exchange {
 
   template <class Core>
   TW_FN bool receive(Core& core, Place place) {
-    received_ = first_that(core, Range{received_, link_.size()},
-                           [&](auto& lane, uint32_t source) { return !heard(lane, source, place); });
+    received_ = first_that(core, Range{received_, link_.size()}, [&](auto& lane, uint32_t source) {
+      return !heard(lane, source, place);
+    });
     if (received_ != link_.size()) return false;
     phase_ = Phase::kIdle;
     return true;

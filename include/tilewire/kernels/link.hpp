@@ -5,8 +5,7 @@
 //   direct(peer, offset)                 a pointer that the rank's cores can use, if it maps `peer`
 //   put(core, peer, offset, source, n)   copies bytes; `source` is free again after core.drain()
 //   signal(core, peer, offset, value)    sets a control word, after this core's earlier puts to
-//   `peer`
-//                                        and to the ranks that it maps
+//                                        `peer` and to the ranks that it maps
 //   mark(core, peer, offset, value)      sets a word that the next signal to `peer` publishes
 //   wake(core, peers)                    follows signals, for peers that may be asleep
 #pragma once

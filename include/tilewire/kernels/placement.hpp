@@ -124,10 +124,10 @@ class Placement {
           lane.scan(cursors + experts.begin, totals + experts.begin, experts.end - experts.begin);
       const size_t rows_bytes = round_up(rows * args_.layer.row_bytes(), kLineBytes);
       const size_t needed = rows_bytes + extra(lane, rank);
-      lane.store(known + rank,
-                 DispatchPeer{link().direct(rank, notice.offer.offset),
-                              notice.offer.offset + rows_bytes, needed, rows, notice.tokens,
-                              notice.relays != 0, notice.has_weights != 0, needed <= notice.offer.bytes});
+      lane.store(known + rank, DispatchPeer{link().direct(rank, notice.offer.offset),
+                                            notice.offer.offset + rows_bytes, needed, rows,
+                                            notice.tokens, notice.relays != 0,
+                                            notice.has_weights != 0, needed <= notice.offer.bytes});
     });
     return !any(core, link().size(),
                 [&](auto& lane, uint32_t rank) { return !lane.load(known + rank).fits; });
@@ -162,8 +162,8 @@ class Placement {
     core.write_back(args_.counts, (experts.end - experts.begin) * sizeof(int64_t));
   }
 
-  // Copies a token's row to the place of each of its `routes` for which `wanted(lane, route)` holds.
-  // Returns whether there was any.
+  // Copies a token's row to the place of each of its `routes` for which `wanted(lane, route)`
+  // holds. Returns whether there was any.
   template <class Core, class Wanted>
   TW_FN bool fan_out(Core& core, const TW_GLOBAL char* row, const TW_GLOBAL Route* routes,
                      Wanted wanted) {
@@ -235,7 +235,8 @@ class Placement {
     const uint32_t length = counts_in_notice();
     auto* notice = at<DispatchNotice>(core.scratch(), layout_.notice);
     auto* counts = at<uint32_t>(notice, sizeof(DispatchNotice));
-    core.store(notice, DispatchNotice{args_.offer, args_.tokens, args_.relay, args_.weights.rows != 0});
+    core.store(notice,
+               DispatchNotice{args_.offer, args_.tokens, args_.relay, args_.weights.rows != 0});
     core.zero(counts, length);
     add_rows(core, counts, counts_below(core.count()), length);
     const uint32_t refuser = first_that(core, {0, core.count()}, [&](auto& lane, uint32_t other) {

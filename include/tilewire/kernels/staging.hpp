@@ -16,6 +16,13 @@ struct StagingView {
   uint32_t depth;                     // slots in a lane
 
   static constexpr size_t kAlignment = 512;
+  static constexpr uint32_t kStepBits = 24;
+
+  // What a word holds after a `step`, such as a chunk, of the call whose exchange is `sequence`.
+  // Tags only grow, so no word is ever cleared.
+  [[nodiscard]] TW_FN uint64_t tag(uint64_t sequence, uint32_t step) const {
+    return ((sequence - born) << kStepBits) + step + 1;
+  }
 };
 
 // A ring of slots. Chunk c of a stream passes through slot c mod depth. Offsets are in an arena.
@@ -36,12 +43,9 @@ struct Pipe {
 
 // One rank's staging: its control words, which must start as zeros, and then its slots.
 //
-//   for each other host     two lanes for sums that come back, which rounds use in turn, and one
-//   for
-//                           tokens that leave
-//   for each guest          one lane: its tokens come in, and later its sums leave
-//   for each client and     one lane, for the rows of a neighbour whose output is private
-//   neighbour
+//   for each other host   two lanes for returning sums, used in turn, and one for leaving tokens
+//   for each guest        one lane: its tokens come in, and later its sums leave
+//   for each client       a lane for each neighbour, in case that one's output is private
 class Staging {
  public:
   // A slot's words: a line from whoever fills it, and one from whoever sends it on.

@@ -22,6 +22,7 @@
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/exchange.hpp"
 #include "tilewire/kernels/guests.hpp"
+#include "tilewire/kernels/meetings.hpp"
 #include "tilewire/kernels/records.hpp"
 #include "tilewire/kernels/streams.hpp"
 
@@ -112,7 +113,7 @@ class StreamCombine {
         if (!announced_ && (args_.gate || args_.resumed || !host_is_ready(core))) break;
         // Only an agent knows that its guests' weights have landed, but its neighbours read them
         // too.
-        if (args_.resumed && !streams_.meet(core, Circle::kHost)) break;
+        if (args_.resumed && !meet(core, Circle::kHost)) break;
         open(core);
         phase_ = Phase::kStream;
         [[fallthrough]];
@@ -127,7 +128,7 @@ class StreamCombine {
         [[fallthrough]];
       }
       case Phase::kRelease:  // Until here the neighbours may read this rank's rows and tables.
-        if (!streams_.meet(core, Circle::kHost)) break;
+        if (!meet(core, Circle::kHost)) break;
         phase_ = Phase::kQuiet;
         [[fallthrough]];
       case Phase::kQuiet:
@@ -154,6 +155,11 @@ class StreamCombine {
   [[nodiscard]] TW_FN uint32_t self() const { return link().rank(); }
   [[nodiscard]] TW_FN const Hosts& hosts() const { return args_.stream.staging.hosts; }
   [[nodiscard]] TW_FN uint32_t members() const { return members_.end - members_.begin; }
+
+  template <class Core>
+  [[nodiscard]] TW_FN bool meet(Core& core, Circle circle, Place place = TW_HERE) {
+    return meetings_.meet(core, link(), exchange_.sequence(), circle, place);
+  }
 
   // The rank's own tokens come first, so that their credit can leave with a guest's chunk.
   [[nodiscard]] TW_FN uint32_t owner_of(uint32_t stream) const {
@@ -428,6 +434,7 @@ class StreamCombine {
   Layout layout_;
   Exchange<Link> exchange_;
   Streams<Link> streams_;
+  Meetings meetings_{args_.stream.staging};
   RecordFormat near_;
   RecordFormat far_;
   uint32_t host_;

@@ -9,6 +9,7 @@
 
 #include "tilewire/kernels/core.hpp"
 #include "tilewire/kernels/guests.hpp"
+#include "tilewire/kernels/meetings.hpp"
 #include "tilewire/kernels/placement.hpp"
 #include "tilewire/kernels/streams.hpp"
 
@@ -72,7 +73,7 @@ class StreamDispatch {
         phase_ = Phase::kShareRoutes;
         [[fallthrough]];
       case Phase::kShareRoutes:  // Cores share out chunks otherwise than they did tokens.
-        if (!streams_.meet(core, Circle::kRank)) return Step::kBlocked;
+        if (!meet(core, Circle::kRank)) return Step::kBlocked;
         phase_ = Phase::kStream;
         [[fallthrough]];
       case Phase::kStream: {
@@ -83,7 +84,7 @@ class StreamDispatch {
         return moved || streams_.finished() ? Step::kAdvanced : Step::kBlocked;
       }
       case Phase::kLand:
-        if (!streams_.meet(core, Circle::kHost)) return Step::kBlocked;
+        if (!meet(core, Circle::kHost)) return Step::kBlocked;
         phase_ = Phase::kQuiet;
         [[fallthrough]];
       case Phase::kQuiet:
@@ -98,6 +99,11 @@ class StreamDispatch {
   [[nodiscard]] TW_FN const Hosts& hosts() const { return args_.stream.staging.hosts; }
   [[nodiscard]] TW_FN uint32_t self() const { return placement_.link().rank(); }
   [[nodiscard]] TW_FN uint32_t own_host() const { return hosts().host_of[self()]; }
+  template <class Core>
+  [[nodiscard]] TW_FN bool meet(Core& core, Circle circle, Place place = TW_HERE) {
+    return meetings_.meet(core, placement_.link(), placement_.exchange().sequence(), circle, place);
+  }
+
   [[nodiscard]] TW_FN Pipe pipe(uint32_t owner, uint32_t host) const {
     return Staging::tokens_to(args_.stream.staging, owner, host);
   }
@@ -236,6 +242,7 @@ class StreamDispatch {
   const Args& args_;
   Placement<Link> placement_;
   Streams<Link> streams_;
+  Meetings meetings_{args_.stream.staging};
   Phase phase_ = Phase::kAnnounce;
 };
 

@@ -4,13 +4,12 @@
 // senders, core 0 sends too. A slot keeps its worker and its sender for a whole call, so each of
 // its words has one writer, who takes its chunks in order.
 //
-// Words hold *tags*, which grow with the round and the chunk, so none is ever cleared. The first
-// chunk of each slot needs no credit, and the last gives none.
+// The first chunk of each slot needs no credit, and the last gives none.
 #pragma once
 
 #include "tilewire/kernels/blocks.hpp"
-#include "tilewire/kernels/control.hpp"
 #include "tilewire/kernels/core.hpp"
+#include "tilewire/kernels/meetings.hpp"
 #include "tilewire/kernels/queue_pair.hpp"
 #include "tilewire/kernels/routes.hpp"
 #include "tilewire/kernels/staging.hpp"
@@ -22,23 +21,18 @@ struct StreamArgs {
   uint32_t chunk_tokens;  // equal on all ranks
   uint32_t senders;       // At most this many of the rank's cores, and never all.
   tw_queue_view queues;   // one for each of them, and at least one
-
-  // A tag has this many bits for the chunk, and the rest for the exchanges since `staging.born`.
-  static constexpr uint32_t kChunkBits = 24;
 };
 
 // How far one core has come with its slots of one stream.
 struct Track {
   uint32_t chunk;
   uint32_t chunks;
+  uint32_t deal;  // The slots of all streams are dealt to the cores in turn, this one's from here.
   // What the chunk last waited for, if anything. Polling that is cheaper than trying the chunk.
   const TW_GLOBAL uint64_t* word;
   uint64_t tag;
   uint32_t writer;  // its rank
 };
-
-// Whose cores meet.
-enum class Circle : uint8_t { kRank, kHost };
 
 struct StreamLayout {
   // `framed`: slots that cross a link hold blocks.
@@ -71,6 +65,7 @@ class Streams {
   struct Role {
     uint32_t index;
     uint32_t count;
+    uint32_t dealt = 0;  // slots
 
     [[nodiscard]] TW_FN bool mine() const { return index < count; }
   };
@@ -78,20 +73,16 @@ class Streams {
   [[nodiscard]] TW_FN Role senders() const { return senders_; }
 
   // Comes first. `sequence` is that of the call's latest exchange.
-  TW_FN void begin(uint64_t sequence) {
-    round_ = (sequence - args_.staging.born) << StreamArgs::kChunkBits;
-  }
+  TW_FN void begin(uint64_t sequence) { sequence_ = sequence; }
 
-  // Comes once for each stream. `tokens` are its owner's, or 0 if this rank has no part in it.
+  // Comes once for each stream, in the same order on all cores. `tokens` are its owner's, or 0 if
+  // this rank has no part in it.
   template <class Core>
   TW_FN void open(Core& core, uint32_t stream, uint32_t tokens, bool sent) {
     const auto chunks =
         static_cast<uint32_t>((uint64_t{tokens} + args_.chunk_tokens - 1) / args_.chunk_tokens);
-    const Track work = seek(workers_, stream, 0, chunks);
-    const Track send = seek(senders_, stream, 0, sent ? chunks : 0);
-    core.store(at<Track>(core.scratch(), layout_.work) + stream, work);
-    core.store(at<Track>(core.scratch(), layout_.sends) + stream, send);
-    unfinished_ += (work.chunk < work.chunks ? 1 : 0) + (send.chunk < send.chunks ? 1 : 0);
+    deal(core, workers_, at<Track>(core.scratch(), layout_.work) + stream, chunks);
+    deal(core, senders_, at<Track>(core.scratch(), layout_.sends) + stream, sent ? chunks : 0);
   }
 
   [[nodiscard]] TW_FN Range tokens_in(const Track& track, uint32_t tokens) const {
@@ -118,7 +109,7 @@ class Streams {
       if (workers_.mine() || stream + 1 == layout_.streams) queue_.ring(core);
     }
     pay(core);
-    if (!moved) note(core, awaited);
+    if (!moved) note_awaited(core, link_, awaited);
     return moved;
   }
 
@@ -221,59 +212,12 @@ class Streams {
     owed_ = due;
   }
 
-  // ---- Meetings
-
-  // Begins or continues a barrier over all cores of this rank, or of all ranks of its host. They
-  // must all make the same meetings in a call.
-  template <class Core>
-  [[nodiscard]] TW_FN bool meet(Core& core, Circle circle, Place place = TW_HERE) {
-    const Hosts& hosts = args_.staging.hosts;
-    const uint32_t self = link_.rank();
-    const Range members = circle == Circle::kHost
-                              ? hosts.positions(hosts.host_of[self])
-                              : Range{hosts.position_of[self], hosts.position_of[self] + 1};
-    const uint64_t expected = tag(meetings_);
-    if (meeting_ == Meeting::kNone) {
-      core.drain();
-      core.arrive();
-      meeting_ = core.index() == 0 ? Meeting::kGathering : Meeting::kWaiting;
-    }
-    if (meeting_ == Meeting::kGathering) {
-      if (!core.all_arrived()) return false;
-      for (uint32_t position = members.begin; position < members.end; ++position) {
-        const uint32_t rank = hosts.rank_at[position];
-        signal(core, rank, Staging(args_.staging, rank).meeting(self), expected);
-      }
-      meeting_ = Meeting::kWaiting;
-    }
-    const Staging staging(args_.staging, self);
-    for (uint32_t position = members.begin; position < members.end; ++position) {
-      const uint32_t rank = hosts.rank_at[position];
-      // Pairs with the signal above: all that the member's cores did before they arrived.
-      if (core.reached(word(staging.meeting(rank)), expected, place)) continue;
-      note(core, rank);
-      return false;
-    }
-    meeting_ = Meeting::kNone;
-    ++meetings_;
-    return true;
-  }
-
  private:
-  enum class Meeting : uint8_t { kNone, kGathering, kWaiting };
-
   struct Credit {
     uint32_t rank = kNoRank;
     size_t offset = 0;
     uint64_t tag = 0;
   };
-
-  // For the message of a timeout.
-  template <class Core>
-  TW_FN void note(Core& core, uint32_t awaited) const {
-    if (core.index() == 0 && awaited != kNoRank)
-      link_.mark(core, link_.rank(), control::kAwaited, awaited + 1);
-  }
 
   template <class Core>
   TW_FN void pay(Core& core) {
@@ -283,7 +227,9 @@ class Streams {
 
   [[nodiscard]] TW_FN uint32_t depth() const { return args_.staging.depth; }
   [[nodiscard]] TW_FN uint32_t slot(const Track& track) const { return track.chunk % depth(); }
-  [[nodiscard]] TW_FN uint64_t tag(uint32_t chunk) const { return round_ + chunk + 1; }
+  [[nodiscard]] TW_FN uint64_t tag(uint32_t chunk) const {
+    return args_.staging.tag(sequence_, chunk);
+  }
 
   [[nodiscard]] TW_FN size_t data(StagingLane lane, const Track& track) const {
     return lane.data + (slot(track) * args_.staging.slot_bytes);
@@ -306,8 +252,7 @@ class Streams {
 
   template <class Core>
   TW_FN void signal(Core& core, uint32_t rank, size_t offset, uint64_t value) const {
-    link_.signal(core, rank, offset, value);
-    link_.wake(core, Range{rank, rank + 1});
+    signal_and_wake(core, link_, rank, offset, value);
   }
 
   template <class Core>
@@ -328,13 +273,18 @@ class Streams {
   }
 
   // The first chunk, from `chunk` on, whose slot is this core's in `role`.
-  [[nodiscard]] TW_FN Track seek(Role role, uint32_t stream, uint32_t chunk,
-                                 uint32_t chunks) const {
-    for (const uint32_t end = chunk + depth(); chunk < smaller(end, chunks); ++chunk) {
-      if (((stream * depth()) + (chunk % depth())) % role.count == role.index)
-        return {chunk, chunks, nullptr, 0, kNoRank};
-    }
-    return {chunks, chunks, nullptr, 0, kNoRank};
+  [[nodiscard]] TW_FN Track seek(Role role, uint32_t chunk, uint32_t chunks, uint32_t deal) const {
+    const uint32_t end = smaller(chunk + depth(), chunks);
+    while (chunk < end && (deal + (chunk % depth())) % role.count != role.index) ++chunk;
+    return {chunk < end ? chunk : chunks, chunks, deal, nullptr, 0, kNoRank};
+  }
+
+  template <class Core>
+  TW_FN void deal(Core& core, Role& role, TW_GLOBAL Track* kept, uint32_t chunks) {
+    const Track track = seek(role, 0, chunks, role.dealt);
+    role.dealt += smaller(chunks, depth());
+    core.store(kept, track);
+    if (track.chunk < track.chunks) ++unfinished_;
   }
 
   template <class Core, class Action>
@@ -347,7 +297,7 @@ class Streams {
     const bool vain = track.word != nullptr && core.acquire(track.word) < track.tag;
     const bool done = !vain && action(stream, track);
     if (!done && track.writer != kNoRank && track.writer != link_.rank()) awaited = track.writer;
-    if (done) track = seek(role, stream, track.chunk + 1, track.chunks);
+    if (done) track = seek(role, track.chunk + 1, track.chunks, track.deal);
     core.store(kept, track);
     if (track.chunk == track.chunks) --unfinished_;
     return done;
@@ -378,10 +328,8 @@ class Streams {
   Role senders_{};
   QueuePair queue_;
   Credit owed_;  // marked, but not sure to leave
-  uint64_t round_ = 0;
+  uint64_t sequence_ = 0;
   uint32_t unfinished_ = 0;  // tracks
-  uint32_t meetings_ = 0;
-  Meeting meeting_ = Meeting::kNone;
 };
 
 }  // namespace tilewire::kernels
