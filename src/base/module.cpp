@@ -1,6 +1,7 @@
 #include "base/module.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <array>
 #include <climits>
@@ -17,6 +18,10 @@ std::filesystem::path library_directory() {
   void* library = nullptr;
   std::array<char, PATH_MAX> directory{};
   dladdr1(reinterpret_cast<void*>(&library_directory), &ignored, &library, RTLD_DL_LINKMAP);
+  // It has no name for a program that the code was linked into, and no directory.
+  if (library == nullptr || *static_cast<link_map*>(library)->l_name == '\0') {
+    return std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  }
   dlinfo(library, RTLD_DI_ORIGIN, directory.data());
   return directory.data();
 }

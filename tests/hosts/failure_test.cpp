@@ -5,7 +5,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
+#include <fstream>
 #include <thread>
 
 #include "hosts/common.hpp"
@@ -176,6 +178,81 @@ TEST(FarAbort, EndsAllWritesToTheRankThatAborted) {
     self.meet();
     EXPECT_TRUE(std::ranges::equal(own, then));
   });
+}
+
+// Both ways at once, so that a rank finds a broken connection by writing as well as by reading.
+void flood(const Comm& comm, const Window& window) {
+  static const std::vector<char> kBlock(4 * kMiB);
+  for (;;) {
+    window.put_signal((comm.rank() + 1) % comm.size(), 0, kBlock.data(), kBlock.size());
+    comm.check();
+  }
+}
+
+TEST(FarAbort, AmidTrafficBothWaysCrashesNobody) {
+  run_on(two_hosts(), {.join = false}, [](Rank& self) {
+    for (int trial = 0; trial < repeats(20, 300); ++trial) {
+      const Comm comm = self.join_another();
+      const Window window = comm.window(4 * kMiB);
+      self.meet();
+      std::jthread aborter([&] {
+        std::this_thread::sleep_for(noise(trial) % 3000 * 1us);
+        if (self.rank == trial % 2) comm.abort();
+      });
+      EXPECT_FAILS(flood(comm, window), TW_ABORTED);
+    }
+  });
+}
+
+TEST(FarAbort, DoesNotWaitForAStoppedPeerThatThenSurvivesHalfAMessage) {
+  const Shared<std::atomic<pid_t>> sleeper;
+  run_on(two_hosts(), {.join = false}, [&](Rank& self) {
+    if (self.rank == 1) *sleeper = getpid();
+    for (int trial = 0; trial < repeats(3, 100); ++trial) {
+      const Comm comm = self.join_another();
+      const Window window = comm.window(4 * kMiB);
+      self.meet();
+      if (self.rank == 1) {
+        EXPECT_FAILS(window.wait(0, UINT32_MAX), TW_ABORTED, "rank 0 aborted");
+        continue;
+      }
+      stop(*sleeper);
+      std::jthread aborter([&] {
+        std::this_thread::sleep_for(30ms);
+        comm.abort();
+        kill(*sleeper, SIGCONT);
+      });
+      EXPECT_FAILS(flood(comm, window), TW_ABORTED);
+    }
+  });
+}
+
+// The victim dies a moment after its UCX has started: while it joins, or in its first traffic.
+TEST(FarKill, AtAnyMomentAroundJoiningCrashesNoSurvivor) {
+  for (int trial = 0; trial < repeats(12, 300); ++trial) {
+    const Hosts hosts = trial % 2 == 0 ? two_hosts() : Hosts::blocks({1, 1, 1});
+    run_on(hosts, {.join = false}, [&](Rank& self) {
+      if (self.rank == trial / 2 % self.size) {
+        std::thread([=] {
+          const auto is_ucx = [](const std::string& task) {
+            std::string name;  // A stream would throw if the thread ended meanwhile.
+            std::getline(std::ifstream(fmt::format("/proc/self/task/{}/comm", task)), name);
+            return name == "tilewire-net";
+          };
+          while (std::ranges::none_of(list_directory("/proc/self/task"), is_ucx)) {
+            std::this_thread::yield();
+          }
+          std::this_thread::sleep_for(noise(trial) % (8 << trial % 11) * 1us);
+          die();
+        }).detach();
+      }
+      const auto work = [&] {
+        const Comm comm = init(self.ids[0], self.rank, self.size, 60s);
+        flood(comm, comm.window(4 * kMiB));
+      };
+      EXPECT_FAILS(work(), TW_PEER_LOST);
+    });
+  }
 }
 
 TEST(FarFault, OfADataConnectionAloneFailsEveryRank) {

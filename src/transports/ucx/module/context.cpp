@@ -1,11 +1,14 @@
 #include "transports/ucx/module/context.hpp"
 
 #include <fmt/format.h>
+#include <sys/socket.h>
 #include <uct/api/uct.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <span>
@@ -73,6 +76,27 @@ std::vector<std::string> find_rdma_devices() {
   return devices;
 }
 
+// Only /proc says what an epoll descriptor watches.
+void shut_sockets_under(int events) {
+  std::array<char, 256> text{};
+  fmt::format_to_n(text.data(), text.size() - 1, "/proc/thread-self/fdinfo/{}", events);
+  const Owned<FILE, std::fclose> info(std::fopen(text.data(), "re"));
+  while (info && std::fgets(text.data(), text.size(), info.get()) != nullptr) {
+    constexpr std::string_view kWatched = "tfd:";
+    if (!std::string_view(text.data()).starts_with(kWatched)) continue;
+    const auto fd = static_cast<int>(std::strtol(text.data() + kWatched.size(), nullptr, 10));
+    if (shutdown(fd, SHUT_WR) != 0 && errno == ENOTSOCK) shut_sockets_under(fd);
+  }
+}
+
+bool is_before(unsigned version) {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucp_get_version(&major, &minor, &release);
+  return major == 1 && minor < version;
+}
+
 class Configuration {
  public:
   Configuration() {
@@ -84,12 +108,8 @@ class Configuration {
   [[nodiscard]] ucp_config_t* get() const { return config_.get(); }
 
   void insist(std::string name, const std::string& value) const {
-    unsigned major = 0;
-    unsigned minor = 0;
-    unsigned release = 0;
-    ucp_get_version(&major, &minor, &release);
     // Older versions know a transport's settings only without its prefix.
-    if (major == 1 && minor < 17 && name.starts_with("TCP_")) name.erase(0, 4);
+    if (is_before(17) && name.starts_with("TCP_")) name.erase(0, 4);
     check(ucp_config_modify(get(), name.c_str(), value.c_str()), fmt::format("set {}", name));
   }
   void suggest(const std::string& name, const std::string& value) const {
@@ -120,7 +140,7 @@ Context::Claim::Claim() {
 
 Context::Claim::~Claim() { claims.fetch_sub(1); }
 
-Context::Context(const std::string& interface) {
+Context::Context(const std::string& interface, bool rendezvous) {
   if (access(fmt::format("/sys/class/net/{}", interface).c_str(), F_OK) != 0) {
     fail(TW_SYSTEM_ERROR,
          "UCX cannot use {}, which /sys/class/net does not list; in a network namespace, mount its "
@@ -137,8 +157,19 @@ Context::Context(const std::string& interface) {
   config.insist("TCP_PUT_ENABLE", "n");  // Their target checks nothing.
   config.insist("TCP_CONN_NB", "y");     // A blocking connect would have no deadline.
   config.suggest("TLS", rdma_devices_.empty() ? "tcp" : "ib,tcp");
-  config.suggest("TCP_RX_SEG_SIZE", std::to_string(kMostDataBytes + 1024));
-  if (rdma_devices_.empty()) config.suggest("ZCOPY_THRESH", "6k");  // TCP registers nothing.
+  // UCX completes a "zero-copy" TCP send twice if its connection breaks midway, and aborts. A
+  // "short" one is written from its source too, but for what the socket does not take at once.
+  config.insist("ZCOPY_THRESH", "inf");
+  for (const char* name : {"TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"}) {
+    config.insist(name, std::to_string(kMostDataBytes + 1024));
+  }
+  const std::string transports = users("TLS");
+  const bool only_tcp = transports.empty() ? rdma_devices_.empty() : transports == "tcp";
+  sends_at_once_ = only_tcp && !rendezvous && is_before(16);
+  if (sends_at_once_) {  // Each of these could make a message longer than a short one may be.
+    config.insist("RNDV_THRESH", "inf");
+    config.insist("PROTO_ENABLE", "n");
+  }
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
@@ -153,7 +184,10 @@ Context::Context(const std::string& interface) {
   ucp_worker_h worker = nullptr;
   check(ucp_worker_create(context, &worker_params, &worker), "create a worker");
   worker_.reset(worker);
+  check(ucp_worker_get_efd(worker, &events_), "give a descriptor to wait on");
 }
+
+void Context::shut_sockets() const { shut_sockets_under(events_); }
 
 // UCX 1.13 says which devices an endpoint has only in print.
 bool Context::uses_rdma(ucp_ep_h endpoint) const {

@@ -33,13 +33,16 @@ constexpr size_t kMostSpareBuffers = 64;
 class AmWorker final : public Worker, Receiver::Owner {
  public:
   explicit AmWorker(const Options& options)
-      : options_(options), peers_(options.size), context_(options.interface) {
+      : options_(options),
+        peers_(options.size),
+        context_(std::in_place, options.interface, options.rendezvous) {
     ucp_address_t* address = nullptr;
     size_t bytes = 0;
     check(ucp_worker_get_address(worker(), &address, &bytes), "give its address");
     address_.assign_range(std::span(reinterpret_cast<const std::byte*>(address), bytes));
     ucp_worker_release_address(worker(), address);
-    check(ucp_worker_get_efd(worker(), &events_), "give a descriptor to wait on");
+    events_ = context_->events();
+    at_once_ = context_->sends_at_once();
     alarm_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (alarm_ < 0) fail_errno("watch the network");
   }
@@ -152,7 +155,7 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   // Relaxed, as are all accesses to backlogs: they only pace the callers.
   [[nodiscard]] size_t backlog(uint32_t peer) const override {
-    return peers_[peer].backlog.load(std::memory_order_relaxed);
+    return dropped(peer) ? 0 : peers_[peer].backlog.load(std::memory_order_relaxed);
   }
   [[nodiscard]] size_t backlog() const override { return backlog_.load(std::memory_order_relaxed); }
 
@@ -162,7 +165,7 @@ class AmWorker final : public Worker, Receiver::Owner {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock || !context_) return false;
     rouse();  // Asleep on the descriptor, it would be woken for nothing by every message.
-    return ucp_worker_progress(worker()) != 0;
+    return progress();
   }
 
   void hand_over() override {
@@ -187,11 +190,13 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   void drop(uint32_t peer) override {
     const std::scoped_lock lock(mutex_);
-    disconnect(peers_[peer]);
+    ignore(peers_[peer]);
+    // Over TCP it fails by itself, or lasts until halt: see Context::shut_sockets.
+    if (peers_[peer].rdma) disconnect(peers_[peer]);
     rouse();
   }
   [[nodiscard]] bool dropped(uint32_t peer) const override {
-    // Acquire: pairs with the release in disconnect, which follows the peer's last answer.
+    // Acquire: pairs with the release in ignore, which follows the peer's last answer.
     return peers_[peer].dropped.load(std::memory_order_acquire);
   }
 
@@ -204,7 +209,11 @@ class AmWorker final : public Worker, Receiver::Owner {
     if (thread_.joinable()) thread_.join();
 
     lock.lock();
-    for (Peer& peer : peers_) disconnect(peer);
+    context_->shut_sockets();  // NOLINT(bugprone-unchecked-optional-access): as in worker()
+    for (Peer& peer : peers_) {
+      ignore(peer);
+      disconnect(peer);
+    }
     const auto closing = [](const Peer& peer) {
       return peer.closing != nullptr && ucp_request_check_status(peer.closing) == UCS_INPROGRESS;
     };
@@ -229,15 +238,17 @@ class AmWorker final : public Worker, Receiver::Owner {
     AmWorker* worker = nullptr;
     uint32_t rank = 0;
     bool far = false;
-    bool rendezvous = false;
+    bool rdma = false;
     ucp_ep_h endpoint = nullptr;
     void* closing = nullptr;      // UCX's request
     const char* fault = nullptr;  // static
     std::atomic<bool> dropped{false};
-    Parcel* open = nullptr;  // not sent yet
-    uint64_t messages = 0;   // the open one too
-    uint64_t sent = 0;       // of those, up to the last that was more than an answer
-    uint64_t ticket = 0;     // the latest
+    Parcel* open = nullptr;        // not sent yet
+    Parcel* first_held = nullptr;  // See offer.
+    Parcel* last_held = nullptr;
+    uint64_t messages = 0;  // the open one too
+    uint64_t sent = 0;      // of those, up to the last that was more than an answer
+    uint64_t ticket = 0;    // the latest
     uint64_t sent_at_ticket = 0;
     std::atomic<size_t> backlog{0};
   };
@@ -249,7 +260,8 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   // A message, from when it is opened until UCX is done with it.
   struct Parcel {
-    Peer* peer = nullptr;  // null while it is spare
+    Peer* peer = nullptr;    // null while it is spare
+    Parcel* next = nullptr;  // among the held
     Header header;
     const char* data = nullptr;  // `buffer`, unless it is on loan
     size_t bytes = 0;
@@ -277,9 +289,8 @@ class AmWorker final : public Worker, Receiver::Owner {
     check(ucp_ep_create(worker(), &params, &peer.endpoint),
           fmt::format("reach rank {} from {} (see TILEWIRE_INTERFACE)", rank, options_.interface));
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): as in worker()
-    const bool rdma = context_->uses_rdma(peer.endpoint);
-    peer.rendezvous = rdma || options_.rendezvous;
-    rdma_ &= rdma;
+    peer.rdma = context_->uses_rdma(peer.endpoint);
+    rdma_ &= peer.rdma;
   }
 
   // The thread.
@@ -294,7 +305,7 @@ class AmWorker final : public Worker, Receiver::Owner {
       lock.lock();
       asleep_ = false;
       if (halting_) return;
-      if (ucp_worker_progress(worker()) != 0) continue;
+      if (progress()) continue;
       const ucs_status_t armed = ucp_worker_arm(worker());
       if (armed == UCS_ERR_BUSY) continue;
       asleep_ = true;
@@ -322,7 +333,11 @@ class AmWorker final : public Worker, Receiver::Owner {
     bell_->ring();
   }
 
-  static bool usable(const Peer& peer) { return peer.endpoint != nullptr && peer.fault == nullptr; }
+  static bool usable(const Peer& peer) {
+    // Relaxed: its writer holds the mutex too.
+    return peer.endpoint != nullptr && peer.fault == nullptr &&
+           !peer.dropped.load(std::memory_order_relaxed);
+  }
 
   // Neither kernels nor UCX can take an exception.
   template <class Work>
@@ -344,18 +359,26 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   void discard(Peer& peer) {
     if (peer.open != nullptr) recycle(*std::exchange(peer.open, nullptr));
+    if (peer.first_held == nullptr) return;
+    while (peer.first_held != nullptr)
+      recycle(*std::exchange(peer.first_held, peer.first_held->next));
+    wake();
   }
 
-  void disconnect(Peer& peer) {
+  void ignore(Peer& peer) {
     if (peer.endpoint == nullptr) return;
     receiver_->close(peer.rank);
     discard(peer);
+    peer.dropped.store(true, std::memory_order_release);  // See dropped.
+  }
+
+  static void disconnect(Peer& peer) {
+    if (peer.endpoint == nullptr) return;
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
     params.flags = UCP_EP_CLOSE_FLAG_FORCE;
     void* request = ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &params);
     if (UCS_PTR_IS_PTR(request)) peer.closing = request;
-    peer.dropped.store(true, std::memory_order_release);  // See dropped.
   }
 
   Parcel& append(Peer& peer, const Operation& operation) {
@@ -365,6 +388,7 @@ class AmWorker final : public Worker, Receiver::Owner {
     if (peer.open == nullptr) {
       Parcel& fresh = parcels_.take();
       fresh.peer = &peer;
+      fresh.next = nullptr;
       fresh.header.key = options_.key;
       fresh.header.source = options_.rank;
       fresh.header.count = 0;
@@ -416,22 +440,58 @@ class AmWorker final : public Worker, Receiver::Owner {
     if (!usable(peer)) discard(peer);
     if (peer.open == nullptr) return;
     Parcel& parcel = *std::exchange(peer.open, nullptr);
+    if (peer.first_held == nullptr && offer(parcel)) return;
+    charge(parcel);
+    (peer.first_held == nullptr ? peer.first_held : peer.last_held->next) = &parcel;
+    peer.last_held = &parcel;
+  }
+
+  // False if it must be held, until UCX has made progress.
+  bool offer(Parcel& parcel) {
+    const Peer& peer = *parcel.peer;
     ucp_request_param_t params{};
     params.op_attr_mask =
         UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS;
+    if (at_once_) params.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     params.cb.send = on_sent;
     params.user_data = &parcel;
-    if (parcel.loan == nullptr || !peer.rendezvous) params.flags = UCP_AM_SEND_FLAG_EAGER;
+    const bool rendezvous = parcel.loan != nullptr && (peer.rdma || options_.rendezvous);
+    if (!rendezvous) params.flags = UCP_AM_SEND_FLAG_EAGER;
     void* request = ucp_am_send_nbx(peer.endpoint, kMessageId, &parcel.header,
                                     parcel.header.bytes(), parcel.data, parcel.bytes, &params);
-    if (!UCS_PTR_IS_PTR(request)) {
-      finish(parcel, UCS_PTR_STATUS(request));
-      return;
+    if (UCS_PTR_IS_PTR(request)) {
+      charge(parcel);
+      return true;
     }
+    if (at_once_ && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE) return false;
+    finish(parcel, UCS_PTR_STATUS(request));
+    return true;
+  }
+
+  void charge(Parcel& parcel) {
     parcel.backlog = sizeof(Parcel) + parcel.bytes;
-    peer.backlog.fetch_add(parcel.backlog, std::memory_order_relaxed);
+    parcel.peer->backlog.fetch_add(parcel.backlog, std::memory_order_relaxed);
     backlog_.fetch_add(parcel.backlog, std::memory_order_relaxed);
     rouse();
+  }
+
+  // Whether anything happened.
+  bool progress() {
+    const bool progressed = ucp_worker_progress(worker()) != 0;
+    if (!at_once_ || backlog() == 0) return progressed;
+    const size_t before = backlog();
+    for (Peer& peer : peers_) {
+      // Off the list while it is offered, since a failure then empties that.
+      while (Parcel* parcel = peer.first_held) {
+        peer.first_held = parcel->next;
+        if (offer(*parcel)) continue;
+        peer.first_held = parcel;
+        break;
+      }
+    }
+    if (backlog() == before) return progressed;
+    wake();
+    return true;
   }
 
   void finish(Parcel& parcel, ucs_status_t status) {
@@ -535,6 +595,7 @@ class AmWorker final : public Worker, Receiver::Owner {
   int alarm_ = -1;
   Bell* bell_ = nullptr;
   bool rdma_ = true;
+  bool at_once_ = false;
 
   mutable std::mutex mutex_;
   std::vector<Peer> peers_;
