@@ -70,7 +70,7 @@ need_venv() {
 # builds every part.
 need_developer_tools() {
   need_packages "${BUILD_PACKAGES[@]}" libgtest-dev librapidcheck-dev libopenmpi-dev openmpi-bin \
-    libtbb-dev git make shellcheck spin
+    libtbb-dev git make shellcheck spin iproute2
   need_venv lint
   # shellcheck disable=SC2034  # read by the scripts
   DEVELOPER_OPTIONS=(-DCMAKE_BUILD_TYPE=Release -DTILEWIRE_WERROR=ON -DTILEWIRE_TESTS=ON
