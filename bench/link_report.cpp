@@ -112,7 +112,7 @@ void print_link_report(std::span<const Measurement> results, std::optional<doubl
           figure(score.combine.median_us),
           figure(score.total.median_us),
           result.rounds >= 100 ? figure(score.total.p99_us) : "",
-          fmt::to_string(result.rounds)};
+          std::to_string(result.rounds)};
       for (const Call call : {&Score::combine, &Score::total}) {
         row.push_back(speedup(result, score, call).transform(times).value_or(""));
       }
