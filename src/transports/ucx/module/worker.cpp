@@ -16,7 +16,7 @@
 #include "transports/ucx/library.hpp"
 #include "transports/ucx/module/context.hpp"
 #include "transports/ucx/module/message.hpp"
-#include "transports/ucx/module/pool.hpp"
+#include "transports/ucx/module/outbox.hpp"
 #include "transports/ucx/module/receiver.hpp"
 
 namespace tilewire::ucx {
@@ -27,14 +27,13 @@ constexpr unsigned kMessageId = 1;
 constexpr int64_t kRestNs = kNsPerMs;
 // For UCX to cancel what is in flight.
 constexpr int64_t kCancelNs = 1000 * kNsPerMs;
-// More buffers than this, as a burst leaves them, go back to the system.
-constexpr size_t kMostSpareBuffers = 64;
 
-class AmWorker final : public Worker, Receiver::Owner {
+class AmWorker final : public Worker, Outbox::Owner, Receiver::Owner {
  public:
   explicit AmWorker(const Options& options)
       : options_(options),
         peers_(options.size),
+        outbox_(*this, options.key, options.rank, options.size),
         context_(std::in_place, options.interface, options.rendezvous) {
     ucp_address_t* address = nullptr;
     size_t bytes = 0;
@@ -57,8 +56,8 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   void start(const Landing& landing, std::span<const std::vector<std::byte>> addresses) override {
     bell_ = landing.bell;
-    receiver_ = std::make_unique<Receiver>(static_cast<Owner&>(*this), options_.key, landing,
-                                           options_.size);
+    receiver_ = std::make_unique<Receiver>(static_cast<Receiver::Owner&>(*this), options_.key,
+                                           landing, options_.size);
     ucp_am_handler_param_t handler{};
     handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                          UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
@@ -82,27 +81,13 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   void lend(const Write& write, Lender& lender) override {
     const std::scoped_lock lock(mutex_);
-    Peer& peer = peers_[write.peer];
-    Loan* loan = nullptr;
-    attempt(peer, [&] {
-      loan = &(loans_.take() = {&lender, 1});
-      size_t done = 0;
-      do {
-        // Marks that are waiting go along, which saves a message.
-        if (peer.open != nullptr && peer.open->bytes != 0) send(peer);
-        const size_t bytes = std::min(write.bytes - done, kMostDataBytes);
-        Parcel& parcel = append(peer, {Verb::kPut, narrow(bytes), write.offset + done});
-        parcel.data = static_cast<const char*>(write.source) + done;
-        parcel.bytes = bytes;
-        parcel.loan = loan;
-        ++loan->pieces;
-        done += bytes;
-      } while (done < write.bytes);
-      if (write.word != kNoWord) append(peer, {Verb::kSignal, 0, write.word, write.value});
-      send(peer);
+    Outbox::Loan* loan = nullptr;
+    attempt(peers_[write.peer], [&] {
+      loan = &outbox_.open_loan(lender);
+      outbox_.lend(write, *loan);
     });
     if (loan != nullptr) {
-      settle(*loan);
+      outbox_.settle(*loan);
     } else {
       lender.take_back();
     }
@@ -110,35 +95,37 @@ class AmWorker final : public Worker, Receiver::Owner {
   }
 
   void put(uint32_t peer, size_t offset, const void* source, size_t bytes) override {
-    with(peer, [&](Peer& to) {
+    with(peer, [&] {
       for (size_t done = 0; done < bytes; done += kMostDataBytes) {
-        pack(to, {Verb::kPut, narrow(std::min(bytes - done, kMostDataBytes)), offset + done},
-             static_cast<const char*>(source) + done);
+        outbox_.pack(peer,
+                     {Verb::kPut, narrow(std::min(bytes - done, kMostDataBytes)), offset + done},
+                     static_cast<const char*>(source) + done);
       }
     });
   }
 
   void mark(uint32_t peer, size_t offset, uint64_t value) override {
-    with(peer, [&](Peer& to) { append(to, {Verb::kMark, 0, offset, value}); });
+    with(peer, [&] { outbox_.append(peer, {Verb::kMark, 0, offset, value}); });
   }
 
   void signal(uint32_t peer, size_t offset, uint64_t value) override {
-    with(peer, [&](Peer& to) {
-      append(to, {Verb::kSignal, 0, offset, value});
-      send(to);
+    with(peer, [&] {
+      outbox_.append(peer, {Verb::kSignal, 0, offset, value});
+      outbox_.send(peer);
     });
   }
 
   uint64_t get(uint32_t peer, size_t offset, void* target, size_t bytes) override {
     uint64_t ticket = UINT64_MAX;
-    with(peer, [&](Peer& from) { ticket = ask(from, offset, static_cast<char*>(target), bytes); });
+    with(peer, [&] { ticket = ask(peers_[peer], offset, static_cast<char*>(target), bytes); });
     return ticket;
   }
 
   uint64_t confirm(uint32_t peer) override {
     uint64_t ticket = UINT64_MAX;
-    with(peer, [&](Peer& to) {
-      ticket = to.sent == to.sent_at_ticket ? to.ticket : ask(to, 0, nullptr, 0);
+    with(peer, [&] {
+      Peer& to = peers_[peer];
+      ticket = outbox_.sent(peer) == to.sent_at_ticket ? to.ticket : ask(to, 0, nullptr, 0);
     });
     return ticket;
   }
@@ -153,11 +140,10 @@ class AmWorker final : public Worker, Receiver::Owner {
     receiver_->forget(peer, begin, begin + bytes);
   }
 
-  // Relaxed, as are all accesses to backlogs: they only pace the callers.
   [[nodiscard]] size_t backlog(uint32_t peer) const override {
-    return dropped(peer) ? 0 : peers_[peer].backlog.load(std::memory_order_relaxed);
+    return dropped(peer) ? 0 : outbox_.backlog(peer);
   }
-  [[nodiscard]] size_t backlog() const override { return backlog_.load(std::memory_order_relaxed); }
+  [[nodiscard]] size_t backlog() const override { return outbox_.backlog(); }
 
   bool poll() override {
     // Relaxed, as are all accesses to it: a stale value costs the thread one rest at most.
@@ -176,7 +162,7 @@ class AmWorker final : public Worker, Receiver::Owner {
 
   [[nodiscard]] uint64_t sent(uint32_t peer) const override {
     const std::scoped_lock lock(mutex_);
-    return peers_[peer].sent;
+    return outbox_.sent(peer);
   }
   [[nodiscard]] uint64_t received(uint32_t peer) const override {
     return receiver_->received(peer);
@@ -194,6 +180,7 @@ class AmWorker final : public Worker, Receiver::Owner {
     // Over TCP it fails by itself, or lasts until halt: see Context::shut_sockets.
     if (peers_[peer].rdma) disconnect(peers_[peer]);
     rouse();
+    wake();
   }
   [[nodiscard]] bool dropped(uint32_t peer) const override {
     // Acquire: pairs with the release in ignore, which follows the peer's last answer.
@@ -225,15 +212,11 @@ class AmWorker final : public Worker, Receiver::Owner {
       if (peer.closing != nullptr) ucp_request_free(peer.closing);
     }
     context_.reset();
-    for (Parcel& parcel : parcels_.all()) {
-      if (parcel.peer != nullptr) recycle(parcel);
-    }
+    outbox_.recycle_all();
     wake();
   }
 
  private:
-  struct Parcel;
-
   struct Peer {
     AmWorker* worker = nullptr;
     uint32_t rank = 0;
@@ -243,31 +226,8 @@ class AmWorker final : public Worker, Receiver::Owner {
     void* closing = nullptr;      // UCX's request
     const char* fault = nullptr;  // static
     std::atomic<bool> dropped{false};
-    Parcel* open = nullptr;        // not sent yet
-    Parcel* first_held = nullptr;  // See offer.
-    Parcel* last_held = nullptr;
-    uint64_t messages = 0;  // the open one too
-    uint64_t sent = 0;      // of those, up to the last that was more than an answer
-    uint64_t ticket = 0;    // the latest
+    uint64_t ticket = 0;  // the latest
     uint64_t sent_at_ticket = 0;
-    std::atomic<size_t> backlog{0};
-  };
-
-  struct Loan {
-    Lender* lender = nullptr;
-    size_t pieces = 0;
-  };
-
-  // A message, from when it is opened until UCX is done with it.
-  struct Parcel {
-    Peer* peer = nullptr;    // null while it is spare
-    Parcel* next = nullptr;  // among the held
-    Header header;
-    const char* data = nullptr;  // `buffer`, unless it is on loan
-    size_t bytes = 0;
-    Loan* loan = nullptr;
-    size_t backlog = 0;
-    std::unique_ptr<std::array<char, kMostDataBytes>> buffer;
   };
 
   static uint32_t narrow(size_t bytes) { return static_cast<uint32_t>(bytes); }
@@ -318,7 +278,7 @@ class AmWorker final : public Worker, Receiver::Owner {
   template <class Work>
   void with(uint32_t rank, Work work) {
     const std::scoped_lock lock(mutex_);
-    attempt(peers_[rank], [&] { work(peers_[rank]); });
+    attempt(peers_[rank], work);
   }
 
   // ---- All below need the mutex, which UCX's callbacks inherit.
@@ -333,17 +293,19 @@ class AmWorker final : public Worker, Receiver::Owner {
     bell_->ring();
   }
 
-  static bool usable(const Peer& peer) {
-    // Relaxed: its writer holds the mutex too.
-    return peer.endpoint != nullptr && peer.fault == nullptr &&
-           !peer.dropped.load(std::memory_order_relaxed);
+  // Whether anything happened.
+  bool progress() {
+    const bool progressed = ucp_worker_progress(worker()) != 0;
+    if (!at_once_ || !outbox_.retry()) return progressed;
+    wake();
+    return true;
   }
 
   // Neither kernels nor UCX can take an exception.
   template <class Work>
   void attempt(Peer& peer, Work work) {
     try {
-      if (usable(peer)) work();
+      if (peer.endpoint != nullptr && !outbox_.closed(peer.rank)) work();
     } catch (const std::bad_alloc&) {
       cut(peer, "there is no memory for its messages");
     }
@@ -353,22 +315,15 @@ class AmWorker final : public Worker, Receiver::Owner {
   void cut(Peer& peer, const char* fault) {
     if (peer.fault != nullptr) return;
     peer.fault = fault;
-    discard(peer);
-    eventfd_write(alarm_, 1);
-  }
-
-  void discard(Peer& peer) {
-    if (peer.open != nullptr) recycle(*std::exchange(peer.open, nullptr));
-    if (peer.first_held == nullptr) return;
-    while (peer.first_held != nullptr)
-      recycle(*std::exchange(peer.first_held, peer.first_held->next));
+    outbox_.close(peer.rank);
     wake();
+    eventfd_write(alarm_, 1);
   }
 
   void ignore(Peer& peer) {
     if (peer.endpoint == nullptr) return;
     receiver_->close(peer.rank);
-    discard(peer);
+    outbox_.close(peer.rank);
     peer.dropped.store(true, std::memory_order_release);  // See dropped.
   }
 
@@ -381,74 +336,24 @@ class AmWorker final : public Worker, Receiver::Owner {
     if (UCS_PTR_IS_PTR(request)) peer.closing = request;
   }
 
-  Parcel& append(Peer& peer, const Operation& operation) {
-    if (peer.open != nullptr && peer.open->header.count == peer.open->header.operations.size()) {
-      send(peer);
-    }
-    if (peer.open == nullptr) {
-      Parcel& fresh = parcels_.take();
-      fresh.peer = &peer;
-      fresh.next = nullptr;
-      fresh.header.key = options_.key;
-      fresh.header.source = options_.rank;
-      fresh.header.count = 0;
-      fresh.header.number = peer.messages++;
-      fresh.bytes = 0;
-      peer.open = &fresh;
-    }
-    if (operation.verb != Verb::kAnswer) peer.sent = peer.messages;
-    Header& header = peer.open->header;
-    header.operations[header.count++] = operation;
-    return *peer.open;
-  }
-
-  // Appends an operation with a copy of its payload.
-  void pack(Peer& peer, const Operation& operation, const char* payload) {
-    if (peer.open != nullptr && peer.open->bytes + operation.bytes > kMostDataBytes) send(peer);
-    Parcel* parcel = peer.open;
-    Operation* last = parcel ? &parcel->header.operations[parcel->header.count - 1] : nullptr;
-    if (last != nullptr && last->verb == Verb::kPut && operation.verb == Verb::kPut &&
-        last->offset + last->bytes == operation.offset) {
-      last->bytes += operation.bytes;
-    } else {
-      parcel = &append(peer, operation);
-    }
-    if (!parcel->buffer) {
-      parcel->buffer = std::make_unique_for_overwrite<std::array<char, kMostDataBytes>>();
-    }
-    parcel->data = parcel->buffer->data();
-    std::copy_n(payload, operation.bytes, parcel->buffer->data() + parcel->bytes);
-    parcel->bytes += operation.bytes;
-    if (parcel->bytes == kMostDataBytes) send(peer);
-  }
-
   uint64_t ask(Peer& peer, size_t offset, char* target, size_t bytes) {
     size_t done = 0;
     do {
       const size_t piece = std::min(bytes - done, kMostDataBytes);
       peer.ticket = receiver_->expect(peer.rank, target + done, piece);
-      append(peer, {Verb::kGet, narrow(piece), offset + done});
+      outbox_.append(peer.rank, {Verb::kGet, narrow(piece), offset + done});
       done += piece;
     } while (done < bytes);
-    peer.sent_at_ticket = peer.sent;
-    send(peer);
+    peer.sent_at_ticket = outbox_.sent(peer.rank);
+    outbox_.send(peer.rank);
     return peer.ticket;
   }
 
-  // Sends the open parcel, if there is one.
-  void send(Peer& peer) {
-    if (!usable(peer)) discard(peer);
-    if (peer.open == nullptr) return;
-    Parcel& parcel = *std::exchange(peer.open, nullptr);
-    if (peer.first_held == nullptr && offer(parcel)) return;
-    charge(parcel);
-    (peer.first_held == nullptr ? peer.first_held : peer.last_held->next) = &parcel;
-    peer.last_held = &parcel;
-  }
+  // ---- For the Outbox
 
-  // False if it must be held, until UCX has made progress.
-  bool offer(Parcel& parcel) {
-    const Peer& peer = *parcel.peer;
+  Outbox::Fate offer(Outbox::Parcel& parcel) override {
+    Peer& peer = peers_[parcel.peer];
+    parcel.context = &peer;
     ucp_request_param_t params{};
     params.op_attr_mask =
         UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS;
@@ -459,63 +364,13 @@ class AmWorker final : public Worker, Receiver::Owner {
     if (!rendezvous) params.flags = UCP_AM_SEND_FLAG_EAGER;
     void* request = ucp_am_send_nbx(peer.endpoint, kMessageId, &parcel.header,
                                     parcel.header.bytes(), parcel.data, parcel.bytes, &params);
-    if (UCS_PTR_IS_PTR(request)) {
-      charge(parcel);
-      return true;
+    const ucs_status_t status = UCS_PTR_IS_PTR(request) ? UCS_INPROGRESS : UCS_PTR_STATUS(request);
+    if (status == UCS_INPROGRESS || (at_once_ && status == UCS_ERR_NO_RESOURCE)) {
+      rouse();
+      return status == UCS_INPROGRESS ? Outbox::Fate::kCarried : Outbox::Fate::kHeld;
     }
-    if (at_once_ && UCS_PTR_STATUS(request) == UCS_ERR_NO_RESOURCE) return false;
-    finish(parcel, UCS_PTR_STATUS(request));
-    return true;
-  }
-
-  void charge(Parcel& parcel) {
-    parcel.backlog = sizeof(Parcel) + parcel.bytes;
-    parcel.peer->backlog.fetch_add(parcel.backlog, std::memory_order_relaxed);
-    backlog_.fetch_add(parcel.backlog, std::memory_order_relaxed);
-    rouse();
-  }
-
-  // Whether anything happened.
-  bool progress() {
-    const bool progressed = ucp_worker_progress(worker()) != 0;
-    if (!at_once_ || backlog() == 0) return progressed;
-    const size_t before = backlog();
-    for (Peer& peer : peers_) {
-      // Off the list while it is offered, since a failure then empties that.
-      while (Parcel* parcel = peer.first_held) {
-        peer.first_held = parcel->next;
-        if (offer(*parcel)) continue;
-        peer.first_held = parcel;
-        break;
-      }
-    }
-    if (backlog() == before) return progressed;
-    wake();
-    return true;
-  }
-
-  void finish(Parcel& parcel, ucs_status_t status) {
-    Peer& peer = *parcel.peer;
-    recycle(parcel);
     if (status != UCS_OK) cut(peer, ucs_status_string(status));
-  }
-
-  void recycle(Parcel& parcel) {
-    if (const size_t bytes = std::exchange(parcel.backlog, 0); bytes != 0) {
-      parcel.peer->backlog.fetch_sub(bytes, std::memory_order_relaxed);
-      backlog_.fetch_sub(bytes, std::memory_order_relaxed);
-    }
-    if (parcel.loan != nullptr) settle(*std::exchange(parcel.loan, nullptr));
-    if (parcels_.spare() >= kMostSpareBuffers) parcel.buffer.reset();
-    parcel.peer = nullptr;
-    parcel.data = nullptr;
-    parcels_.give_back(parcel);
-  }
-
-  void settle(Loan& loan) {
-    if (--loan.pieces != 0) return;
-    loan.lender->take_back();
-    loans_.give_back(loan);
+    return Outbox::Fate::kGone;
   }
 
   // ---- For the Receiver
@@ -523,8 +378,8 @@ class AmWorker final : public Worker, Receiver::Owner {
   // With a copy, since a later put may change the source.
   void answer(uint32_t peer, const char* source, size_t bytes) override {
     attempt(peers_[peer], [&] {
-      pack(peers_[peer], {Verb::kAnswer, narrow(bytes)}, source);
-      send(peers_[peer]);
+      outbox_.pack(peer, {Verb::kAnswer, narrow(bytes)}, source);
+      outbox_.send(peer);
     });
   }
 
@@ -571,10 +426,12 @@ class AmWorker final : public Worker, Receiver::Owner {
   }
 
   static void on_sent(void* request, ucs_status_t status, void* context) {
-    Parcel& parcel = *static_cast<Parcel*>(context);
-    AmWorker& self = *parcel.peer->worker;
+    auto& parcel = *static_cast<Outbox::Parcel*>(context);
+    Peer& peer = *static_cast<Peer*>(parcel.context);
+    AmWorker& self = *peer.worker;
     ucp_request_free(request);
-    self.finish(parcel, status);
+    self.outbox_.recycle(parcel);
+    if (status != UCS_OK) self.cut(peer, ucs_status_string(status));
     self.wake();
   }
 
@@ -600,10 +457,8 @@ class AmWorker final : public Worker, Receiver::Owner {
   mutable std::mutex mutex_;
   std::vector<Peer> peers_;
   std::unique_ptr<Receiver> receiver_;
-  Pool<Parcel> parcels_;
-  Pool<Loan> loans_;
+  Outbox outbox_;
   std::optional<Context> context_;  // empty once halted
-  std::atomic<size_t> backlog_{0};
 
   std::thread thread_;
   Bell rest_;
