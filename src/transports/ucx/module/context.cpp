@@ -77,6 +77,7 @@ std::vector<std::string> find_rdma_devices() {
 }
 
 // Only /proc says what an epoll descriptor watches.
+// NOLINTNEXTLINE(misc-no-recursion): the kernel nests them five deep at most
 void shut_sockets_under(int events) {
   std::array<char, 256> text{};
   fmt::format_to_n(text.data(), text.size() - 1, "/proc/thread-self/fdinfo/{}", events);

@@ -130,9 +130,8 @@ class Outbox {
     Lane& lane = lanes_[peer];
     if (lane.open == nullptr) return;
     Parcel& parcel = *std::exchange(lane.open, nullptr);
-    const Fate fate = lane.closed                  ? Fate::kGone
-                      : lane.first_held != nullptr ? Fate::kHeld
-                                                   : owner_.offer(parcel);
+    Fate fate = lane.closed ? Fate::kGone : Fate::kHeld;
+    if (!lane.closed && lane.first_held == nullptr) fate = owner_.offer(parcel);
     if (fate == Fate::kGone) {
       recycle(parcel);
       return;
