@@ -302,9 +302,12 @@ class StreamCombine {
     const bool own = owner == self();
     if (own && !announced_) return false;
     const uint32_t agent = hosts().agent(owner, host_);
-    const Pipe onward = own               ? Pipe{}
-                        : agent == self() ? from_host(owner, host_)
-                                          : Staging::share_of(args_.stream.staging, owner, self());
+    Pipe onward{};
+    if (agent != self()) {
+      onward = Staging::share_of(args_.stream.staging, owner, self());
+    } else if (!own) {
+      onward = from_host(owner, host_);
+    }
     if (!own && !streams_.has_room(core, onward, track)) return false;
     const StreamNotice notice = core.load(known(core, owner));
     const Job job{owner, agent == self(), streams_.tokens_in(track, notice.tokens),
