@@ -210,7 +210,7 @@ void Health::announce(const Failure& cause, uint64_t state) {
   broken_.store(true, std::memory_order_relaxed);
   flag(link_.rank());
   // Also keeps the state ahead of whatever the caller writes next. Pairs with finish_loads in
-  // Combine::owners_held_still.
+  // kernels::held_still.
   Bell::fence();
   link_.bell(link_.rank()).ring();
   // Cannot fail or raise SIGPIPE: the pipe is empty, and this rank holds a read end.
