@@ -265,9 +265,15 @@ TEST(GoodGuest, KeepsEverySignalHandlerAndTakesNoSignal) {
       return std::vector(all.begin(), all.begin() + SIGSYS);  // Later ones are the C library's.
     };
     std::signal(SIGHUP, [](int /*signal*/) {});
+    const auto code_of_mmap = [] {
+      return std::string(static_cast<const char*>(dlsym(RTLD_DEFAULT, "mmap")), 16);
+    };
     const auto before = handlers();
+    const std::string code = code_of_mmap();
     const Comm comm = self.join_another();
     EXPECT_EQ(handlers(), before);
+    EXPECT_EQ(code_of_mmap(), code);
+    EXPECT_EQ(std::getenv("UCX_HANDLE_ERRORS"), nullptr);  // NOLINT(concurrency-mt-unsafe)
 
     // A thread that took it would end the process.
     sigset_t term;

@@ -1,5 +1,7 @@
+#include <unistd.h>
+
 #include <array>
-#include <csignal>
+#include <vector>
 
 #include "base/module.hpp"
 #include "transports/ucx/library.hpp"
@@ -7,28 +9,34 @@
 namespace tilewire::ucx {
 namespace {
 
-// When it is loaded, UCX takes SIGHUP and the signals of faults, and sets a stack for them.
-class KeptHandlers {
+// Left to itself, UCX takes SIGHUP and the signals of faults when it is loaded, and rewrites the
+// code of mmap and its kin under the feet of other threads. Only the environment can stop that.
+constexpr std::array kManners{"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0",
+                              "UCX_MEM_MMAP_HOOK_MODE=reloc"};
+
+// Adds those behind the user's own variables while it lives. Unlike setenv, it frees no list that
+// another thread's getenv may be reading.
+class Manners {
  public:
-  KeptHandlers() {
-    for (int signal = 1; signal < NSIG; ++signal) sigaction(signal, nullptr, &actions_[signal]);
-    sigaltstack(nullptr, &stack_);
-  }
-  KeptHandlers(const KeptHandlers&) = delete;
-  KeptHandlers& operator=(const KeptHandlers&) = delete;
-  ~KeptHandlers() {
-    for (int signal = 1; signal < NSIG; ++signal) {
-      struct sigaction now{};
-      if (sigaction(signal, nullptr, &now) == 0 && now.sa_handler != actions_[signal].sa_handler) {
-        sigaction(signal, &actions_[signal], nullptr);
-      }
+  Manners() : before_(environ) {
+    static auto& lists = *new std::vector<std::vector<char*>>;
+    std::vector<char*>& list = lists.emplace_back();
+    for (char** entry = before_; entry != nullptr && *entry != nullptr; ++entry) {
+      list.push_back(*entry);
     }
-    sigaltstack(&stack_, nullptr);
+    for (const char* entry : kManners) list.push_back(const_cast<char*>(entry));
+    list.push_back(nullptr);
+    environ = during_ = list.data();
+  }
+  Manners(const Manners&) = delete;
+  Manners& operator=(const Manners&) = delete;
+  ~Manners() {
+    if (environ == during_) environ = before_;  // Otherwise someone has set a variable meanwhile.
   }
 
  private:
-  std::array<struct sigaction, NSIG> actions_{};
-  stack_t stack_{};
+  char** before_;
+  char** during_;
 };
 
 }  // namespace
@@ -38,7 +46,7 @@ Library& Library::get() {
   static auto* const library = [] {
     constexpr Module kModule{"libtilewire-ucx.so", kSymbol, kVersion, "UCX",
                              "UCX, which connects hosts (Debian's package is libucx0)"};
-    const KeptHandlers kept;
+    const Manners manners;
     return static_cast<Library*>(kModule.load());
   }();
   return *library;
