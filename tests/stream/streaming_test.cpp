@@ -1,8 +1,8 @@
 // Dispatch and combine between hosts, over each kind of queue pair.
-#include <signal.h>
 #include <unistd.h>
 
 #include <cmath>
+#include <csignal>
 #include <thread>
 
 #include "stream/labels.hpp"
@@ -16,10 +16,12 @@ namespace {
 
 enum class Medium : uint8_t { kMemory, kSim, kNetwork, kSlowNetwork };
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): a test program may die of that
 const HostMap kPair{0, 1};
 const HostMap kTwoOfFour{0, 0, 0, 0, 1, 1, 1, 1};
 const HostMap kUneven{0, 1, 2, 2, 1, 2};
 const HostMap kThree{0, 0, 1};
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 Job start(Medium medium, const HostMap& hosts, const Job::Body& body,
           const Environment& more = {}) {
