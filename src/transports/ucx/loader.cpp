@@ -11,8 +11,8 @@ namespace {
 
 // Left to itself, UCX takes SIGHUP and the signals of faults when it is loaded, and rewrites the
 // code of mmap and its kin under the feet of other threads. Only the environment can stop that.
-constexpr std::array kManners{"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0",
-                              "UCX_MEM_MMAP_HOOK_MODE=reloc"};
+constexpr std::array kManners{"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0", "UCX_MEM_EVENTS=no",
+                              "UCX_MEM_MMAP_HOOK_MODE=none"};
 
 // Adds those behind the user's own variables while it lives. Unlike setenv, it frees no list that
 // another thread's getenv may be reading.
